@@ -1,0 +1,8 @@
+//! `samebits bench`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`bench` is not built yet")
+}

@@ -1,0 +1,8 @@
+//! `samebits score`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`score` is not built yet")
+}

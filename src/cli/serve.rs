@@ -1,0 +1,8 @@
+//! `samebits serve`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`serve` is not built yet")
+}

@@ -1,0 +1,8 @@
+//! `samebits sweep`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`sweep` is not built yet")
+}

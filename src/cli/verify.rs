@@ -1,0 +1,8 @@
+//! `samebits verify`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
+    anyhow::bail!("`verify` is not built yet")
+}

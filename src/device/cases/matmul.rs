@@ -1,0 +1,137 @@
+//! Cases of the ops that take weights: matmul, embedding and experts.
+
+use half::bf16;
+
+use super::random::{Random, Values};
+use super::{Case, output, tensor};
+use crate::numerics::Operand;
+use crate::ops::{Elements, Epilogue, Experts, Format, Indices, Matrix, Shape, Weights, WeightsSource};
+use crate::{Device, Result};
+
+/// Rows, outputs and inputs, on both sides of each size at which some kernel changes its tiles.
+const SIZES: [(usize, usize, usize); 22] = [
+    (0, 5, 7),
+    (2, 0, 7),
+    (2, 5, 0),
+    (1, 1, 1),
+    (1, 33, 2049),
+    (2, 31, 255),
+    (3, 32, 256),
+    (4, 65, 257),
+    (5, 259, 96),
+    (6, 17, 15),
+    (7, 96, 300),
+    (8, 16, 513),
+    (9, 130, 17),
+    (12, 48, 1040),
+    (13, 64, 16),
+    (16, 40, 770),
+    (17, 129, 270),
+    (33, 70, 300),
+    (64, 50, 130),
+    (65, 33, 290),
+    (130, 140, 280),
+    (530, 35, 33),
+];
+
+#[derive(Clone, Copy, Debug)]
+struct Layer {
+    operand: Operand,
+    outputs: usize,
+    inputs: usize,
+    values: Values,
+    bias: bool,
+}
+
+impl Layer {
+    fn weights(self, device: &mut Device, random: &mut Random, groups: usize, gated: bool) -> Result<Weights> {
+        let (rows, cols) = (self.outputs * groups * (1 + usize::from(gated)), self.inputs);
+        let wide = self.values.draw(random, rows, cols);
+        let narrow: Vec<bf16> = wide.iter().map(|&x| bf16::from_f32(x)).collect();
+        // Two unequal parts, the first always bf16, so that f32 weights are also made by widening.
+        let split = rows / 3;
+        let rest = match self.operand {
+            Operand::Bf16 => Elements::Bf16(&narrow[split * cols..]),
+            Operand::F32 => Elements::F32(&wide[split * cols..]),
+        };
+        let parts = [
+            Matrix { elements: Elements::Bf16(&narrow[..split * cols]), shape: Shape::new(split, cols) },
+            Matrix { elements: rest, shape: Shape::new(rows - split, cols) },
+        ];
+        let bias = self.bias.then(|| random.normal(rows));
+        device.weights(&WeightsSource { parts: &parts, operand: self.operand, bias: bias.as_deref(), groups, gated })
+    }
+}
+
+pub fn cases(operand: Operand) -> Vec<Case> {
+    let layer = |outputs, inputs, values, bias| Layer { operand, outputs, inputs, values, bias };
+    let mut cases = Vec::new();
+    for (index, (rows, outputs, inputs)) in SIZES.into_iter().enumerate() {
+        let fused = [Epilogue::Add, Epilogue::SwiGlu, Epilogue::Gelu][index % 3];
+        let plain = layer(outputs, inputs, Values::Normal, false);
+        cases.push(matmul(rows, plain, Epilogue::Store, Format::Plain, false).quick_if([4, 33].contains(&rows)));
+        let format = if fused == Epilogue::Add { Format::Plain } else { Format::Operand(operand) };
+        cases.push(matmul(rows, Layer { bias: index % 2 == 0, ..plain }, fused, format, false).quick_if(rows == 7));
+        cases.push(embed(rows * usize::from(outputs > 0), plain, fused == Epilogue::Add).quick_if(rows == 7));
+    }
+    for values in [Values::Wide, Values::Tiny, Values::Huge, Values::Special] {
+        for (rows, inputs) in [(3, 18), (5, 300), (40, 35)] {
+            let layer = layer(70, inputs, values, false);
+            cases.push(matmul(rows, layer, Epilogue::Store, Format::Plain, false).quick_if(rows == 3));
+            cases.push(matmul(rows, layer, Epilogue::SwiGlu, Format::Plain, false));
+            cases.push(embed(rows, layer, false));
+        }
+    }
+    for rows in [1, 4, 5, 16, 17] {
+        cases.push(matmul(rows, layer(40, 600, Values::Normal, true), Epilogue::Add, Format::Plain, true));
+    }
+    for (rows, count, top_k, hidden) in
+        [(0, 2, 1, 8), (1, 8, 2, 40), (3, 1, 1, 0), (5, 4, 4, 17), (70, 5, 2, 260), (9, 130, 8, 8)]
+    {
+        for values in [Values::Normal, Values::Special] {
+            cases.push(experts(rows, layer(hidden, 50, values, rows == 5), count, top_k).quick_if(rows == 1));
+        }
+    }
+    cases
+}
+
+fn matmul(rows: usize, layer: Layer, epilogue: Epilogue, format: Format, control: bool) -> Case {
+    let name = format!("{rows} rows, {layer:?}, {epilogue:?} to {format:?}{}", if control { ", control" } else { "" });
+    Case::new("matmul", name, move |device, random| {
+        let weights = layer.weights(device, random, 1, epilogue == Epilogue::SwiGlu)?;
+        let values = layer.values.draw(random, rows, layer.inputs);
+        let x = tensor(device, &values, Shape::new(rows, layer.inputs), Format::Operand(layer.operand))?;
+        if control {
+            device.set_order(device.numerics().conventional_order(rows))?;
+        }
+        output(device, Shape::new(rows, layer.outputs), format, |device, out| {
+            device.matmul(&x, &weights, epilogue, out)
+        })
+    })
+}
+
+fn embed(rows: usize, layer: Layer, add: bool) -> Case {
+    let epilogue = if add { Epilogue::Add } else { Epilogue::Store };
+    Case::new("embed", format!("{rows} rows, {layer:?}, {epilogue:?}"), move |device, random| {
+        let table = layer.weights(device, random, 1, false)?;
+        let mut ids = Indices::default();
+        device.set_indices(&mut ids, &(0..rows).map(|_| random.below(layer.outputs) as u32).collect::<Vec<_>>())?;
+        let shape = Shape::new(rows, layer.inputs);
+        output(device, shape, Format::Plain, |device, out| device.embed(&table, &ids, epilogue, out))
+    })
+}
+
+/// `layer.values` describes the router's logits; the experts' weights are always ordinary.
+fn experts(rows: usize, layer: Layer, count: usize, top_k: usize) -> Case {
+    Case::new("experts", format!("{rows} rows, {top_k} of {count}, {layer:?}"), move |device, random| {
+        let up = Layer { values: Values::Normal, ..layer };
+        let gate_up = up.weights(device, random, count, true)?;
+        let down = Layer { outputs: up.inputs, inputs: up.outputs, ..up }.weights(device, random, count, false)?;
+        let shape = Shape::new(rows, layer.inputs);
+        let x = tensor(device, &random.normal(shape.elements()), shape, Format::Operand(layer.operand))?;
+        let tied: Vec<f32> = layer.values.draw(random, rows, count).iter().map(|x| (x * 2.0).round()).collect();
+        let router = tensor(device, &tied, Shape::new(rows, count), Format::Plain)?;
+        let experts = Experts { router: &router, gate_up: &gate_up, down: &down, top_k, normalise: count != 5 };
+        output(device, shape, Format::Plain, |device, out| device.experts(&x, experts, out))
+    })
+}

@@ -1,0 +1,116 @@
+//! One table of cases that runs every kernel of a device against the reference.
+//!
+//! The tests and `samebits doctor` run all of it. Opening a GPU runs the quick cases.
+
+mod attention;
+mod matmul;
+mod random;
+mod rows;
+mod sample;
+
+pub use random::Random;
+
+use super::Device;
+use crate::numerics::{Numerics, Operand};
+use crate::ops::{Format, Shape, Tensor};
+use crate::{Error, Result};
+
+const FORMATS: [Format; 3] = [Format::Plain, Format::Operand(Operand::Bf16), Format::Operand(Operand::F32)];
+
+/// One op on fixed, seeded inputs.
+pub struct Case {
+    /// The op that it runs.
+    pub op: &'static str,
+    /// Its shapes and settings.
+    pub name: String,
+    /// Whether it is among the few small cases that together reach every op.
+    pub quick: bool,
+    run: Box<Run>,
+}
+
+type Run = dyn Fn(&mut Device, &mut Random) -> Result<Vec<u32>> + Send + Sync;
+
+impl Case {
+    fn new(
+        op: &'static str,
+        name: String,
+        run: impl Fn(&mut Device, &mut Random) -> Result<Vec<u32>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { op, name, quick: false, run: Box::new(run) }
+    }
+
+    fn quick_if(self, quick: bool) -> Self {
+        Self { quick, ..self }
+    }
+
+    /// The bits of everything that the op returns on `device`.
+    pub fn run(&self, device: &mut Device) -> Result<Vec<u32>> {
+        let bits = (self.run)(device, &mut Random::named(&self.name));
+        device.set_order(device.numerics().order())?;
+        bits
+    }
+
+    /// Runs the case on `device`, and fails unless it gives `expected`, the reference's bits.
+    pub fn check(&self, device: &mut Device, expected: &[u32]) -> Result<()> {
+        let bits = self.run(device)?;
+        let Some(at) = (0..bits.len().max(expected.len())).find(|&at| bits.get(at) != expected.get(at)) else {
+            return Ok(());
+        };
+        let [got, wanted] =
+            [&bits[..], expected].map(|bits| bits.get(at).map_or("nothing".into(), |x| format!("{x:#010x}")));
+        Err(Error::Device(format!(
+            "{} differs from the reference in {} {}: element {at} is {got}, not {wanted}",
+            device.name(),
+            self.op,
+            self.name
+        )))
+    }
+}
+
+/// Every case of a profile, with empty, odd and boundary shapes and with special values.
+pub fn all(numerics: Numerics) -> Vec<Case> {
+    let operands: &[Operand] = match numerics {
+        Numerics::Portable => &[Operand::Bf16, Operand::F32],
+        Numerics::Hopper => &[Operand::Bf16],
+    };
+    let dots = operands.iter().flat_map(|&operand| matmul::cases(operand).into_iter().chain(attention::cases(operand)));
+    rows::cases().into_iter().chain(sample::cases()).chain(dots).collect()
+}
+
+/// Checks `device` on the quick cases.
+pub fn quick_check(device: &mut Device) -> Result<()> {
+    let mut reference = Device::reference(device.numerics())?;
+    let mut cases = all(device.numerics()).into_iter().filter(|case| case.quick);
+    cases.try_for_each(|case| case.check(device, &case.run(&mut reference)?))
+}
+
+fn bits(device: &mut Device, x: &Tensor) -> Result<Vec<u32>> {
+    Ok(device.to_vec(x)?.into_iter().map(f32::to_bits).collect())
+}
+
+/// `values` in a tensor with spare rows. Those hold NaN, which no op may read into its result.
+fn tensor(device: &mut Device, values: &[f32], shape: Shape, format: Format) -> Result<Tensor<'static>> {
+    let roomy = Shape::new(shape.rows + 2, shape.cols);
+    let mut padded = values.to_vec();
+    padded.resize(roomy.elements(), f32::NAN);
+    let mut tensor = device.tensor(&padded, roomy)?;
+    if format != Format::Plain {
+        let plain = std::mem::replace(&mut tensor, device.zeros(roomy, format)?);
+        device.copy_rows(&plain, None, &mut tensor)?;
+    }
+    tensor.set_rows(shape.rows)?;
+    Ok(tensor)
+}
+
+/// Runs `op` on an output full of noise, and returns all its bits with those of the spare rows, which must not change.
+fn output(
+    device: &mut Device,
+    shape: Shape,
+    format: Format,
+    op: impl FnOnce(&mut Device, &mut Tensor) -> Result<()>,
+) -> Result<Vec<u32>> {
+    let mut out = tensor(device, &Random::named("output").normal(shape.elements()), shape, format)?;
+    op(device, &mut out)?;
+    out.set_rows(out.capacity())?;
+    bits(device, &out)
+}

@@ -1,0 +1,79 @@
+//! Cases of the sampler. Each row of a case has its own settings.
+
+use super::random::{Random, Values};
+use super::{Case, tensor};
+use crate::Result;
+use crate::ops::{Format, Outcome, Pick, Readout, Sampler, Sampling, Shape};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Logits {
+    Flat,
+    Peaked,
+    /// Few distinct values, both zeros among them.
+    Tied,
+    /// Most are -inf.
+    Masked,
+    Special,
+}
+
+pub fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (rows, vocabulary) in [(0, 3), (20, 1), (200, 5), (60, 259), (200, 1000), (24, 5003), (6, 49_152)] {
+        for logits in [Logits::Flat, Logits::Peaked, Logits::Tied, Logits::Masked, Logits::Special] {
+            let shape = Shape::new(rows, vocabulary);
+            let case = Case::new("read_out", format!("{shape} {logits:?}"), move |device, random| {
+                let values = tensor(device, &logits.draw(random, shape), shape, Format::Plain)?;
+                let readouts = (0..rows).map(|_| readout(random, vocabulary)).collect::<Result<Vec<_>>>()?;
+                Ok(device.read_out(&values, &readouts)?.into_iter().flat_map(bits).collect())
+            });
+            cases.push(case.quick_if(vocabulary == 259 && logits == Logits::Peaked));
+        }
+    }
+    cases
+}
+
+impl Logits {
+    fn draw(self, random: &mut Random, shape: Shape) -> Vec<f32> {
+        let values = if self == Self::Special { Values::Special } else { Values::Normal };
+        let shaped = |x: f32| match self {
+            Self::Flat | Self::Special => x,
+            Self::Peaked => x * x * x,
+            Self::Tied => x.round(),
+            Self::Masked if x < 0.8 => f32::NEG_INFINITY,
+            Self::Masked => x,
+        };
+        values.draw(random, shape.rows, shape.cols).into_iter().map(shaped).collect()
+    }
+}
+
+fn one_of<T: Copy>(random: &mut Random, choices: &[T]) -> T {
+    choices[random.below(choices.len())]
+}
+
+fn readout(random: &mut Random, vocabulary: usize) -> Result<Readout> {
+    let tokens: Vec<u32> = (0..12).map(|_| random.below(vocabulary) as u32).collect();
+    let sampling = Sampling {
+        temperature: one_of(random, &[0.0, 1e-40, 0.05, 0.7, 0.7, 1.0, 1.0, 1.4, 1e30]),
+        top_k: one_of(random, &[0, 0, 0, 1, 2, 50, 700, u32::MAX]),
+        top_p: one_of(random, &[1.0, 1.0, 1.0, 0.0, 0.1, 0.5, 0.9, 0.999]),
+        min_p: one_of(random, &[0.0, 0.0, 0.0, 0.05, 0.5, 1.0]),
+        repetition_penalty: one_of(random, &[1.0, 1.0, 1.3, 0.2]),
+        frequency_penalty: one_of(random, &[0.0, 0.0, 0.7, -2.0]),
+        presence_penalty: one_of(random, &[0.0, 0.0, 0.4]),
+        logit_bias: tokens[..random.below(3)].iter().copied().zip([4.0, -100.0]).collect(),
+        seed: random.below(usize::MAX) as u64,
+    };
+    let mut sampler = Sampler::new(&sampling, vocabulary, &tokens[1..6], random.below(3) as u64)?;
+    for _ in 0..random.below(9) {
+        sampler.accept(one_of(random, &tokens[4..]));
+    }
+    let pick = if random.below(8) == 0 { Pick::Given(tokens[0]) } else { Pick::Sample(sampler.draw()) };
+    Ok(Readout { pick, top_logprobs: one_of(random, &[0, 0, 0, 1, 20]), digest: random.below(2) == 0 })
+}
+
+fn bits(outcome: Result<Outcome>) -> Vec<u32> {
+    let Ok(Outcome { token, logprob, top_logprobs, digest }) = outcome else { return vec![u32::MAX] };
+    let tokens =
+        [(token, logprob)].into_iter().chain(top_logprobs).flat_map(|(token, logprob)| [token, logprob.to_bits()]);
+    tokens.chain(digest.into_iter().flat_map(|digest| bytemuck::cast::<_, [u32; 8]>(digest.0))).collect()
+}

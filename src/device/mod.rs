@@ -1,0 +1,102 @@
+//! The kernel API: a [`Device`] checks the arguments of each op and runs it on a back end.
+//!
+//! Ops work on [`Tensor`](crate::ops::Tensor)s, which stay on the device between calls. [`slices`] has a one-call form
+//! of each for data in host memory.
+
+pub mod cases;
+mod check;
+mod memory;
+mod open;
+mod ops;
+pub mod slices;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use open::{DeviceOptions, Target};
+
+use crate::Result;
+pub use crate::cpu::Isa;
+use crate::numerics::{Numerics, Order};
+use crate::ops::{Backend, Repeated};
+
+/// A CPU or a GPU, with a numerics profile. For one profile, every device gives the same bits.
+///
+/// ```
+/// use samebits::ops::{Format, Reduction, Shape};
+///
+/// let mut device = samebits::Device::cpu()?;
+/// let x = device.tensor(&[1.0, 2.0, 3.0, 4.0], Shape::new(2, 2))?;
+/// let mut sums = device.zeros(Shape::new(2, 1), Format::Plain)?;
+/// device.reduce(&x, Reduction::Sum, &mut sums)?;
+/// assert_eq!(device.to_vec(&sums)?, [3.0, 7.0]);
+/// # Ok::<(), samebits::Error>(())
+/// ```
+pub struct Device {
+    backend: Box<dyn Backend>,
+    numerics: Numerics,
+    /// Marks the objects that this device made. No device has the id 0.
+    id: u64,
+}
+
+impl Device {
+    pub(crate) fn new(backend: Box<dyn Backend>, numerics: Numerics) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        Self { backend, numerics, id: NEXT_ID.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    /// The hardware and instruction set, for people.
+    pub fn name(&self) -> String {
+        self.backend.name()
+    }
+
+    /// The profile that defines its bits.
+    pub fn numerics(&self) -> Numerics {
+        self.numerics
+    }
+
+    /// Whether it computes in host memory.
+    pub fn is_cpu(&self) -> bool {
+        self.backend.shares_host_memory()
+    }
+
+    /// The free bytes of a GPU; `None` for a CPU.
+    pub fn free_memory(&self) -> Result<Option<usize>> {
+        self.backend.free_memory()
+    }
+
+    /// The CPU threads that share each op.
+    pub fn threads(&self) -> usize {
+        self.backend.threads()
+    }
+
+    /// Changes the number of CPU threads, which changes no bit. A GPU and the scalar reference ignore it.
+    pub fn set_threads(&mut self, threads: usize) -> Result<()> {
+        self.backend.set_threads(open::checked_threads(threads)?)
+    }
+
+    /// Changes where later ops cut their sums. Only the audit's control has a use for this: any order but
+    /// [`Numerics::order`] gives other bits than the profile's.
+    pub fn set_order(&mut self, order: Order) -> Result<()> {
+        let known = order.segment != Order::UNCUT || self.numerics == Numerics::Hopper;
+        check::require("set_order", known, || "an uncut order belongs to the hopper profile".into())?;
+        self.backend.set_order(order);
+        Ok(())
+    }
+
+    /// Waits until every op issued so far has finished. Reading a result does this by itself.
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.backend.synchronize()
+    }
+
+    /// Runs `ops`, which a GPU may record and later replay without calling it.
+    ///
+    /// Calls with one `key` must issue the same ops on the same objects, with the same shapes and order. What tensors,
+    /// indices and batches hold may differ. `ops` must not allocate, upload or download.
+    pub(crate) fn repeat(&mut self, key: u64, ops: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        if self.backend.begin_repeat(key)? == Repeated::Replayed {
+            return Ok(());
+        }
+        let issued = ops(self);
+        issued.clone().and(self.backend.end_repeat(issued.is_ok()))
+    }
+}

@@ -1,0 +1,184 @@
+//! The ops. In each, a row of the output depends on no other row of the input.
+
+use super::Device;
+use crate::Result;
+use crate::ops::{
+    Attention, CacheShape, Epilogue, Experts, Format, Indices, KvCache, MAX_VOCABULARY, Norm, Outcome, Pick, Readout,
+    Reduction, Shape, Softmax, Tensor, Weights,
+};
+
+impl Device {
+    /// Copies the rows of `x` that `rows` lists, or all of them. Both tensors may have any format, so this also turns
+    /// plain values into a matmul's operands.
+    pub fn copy_rows(&mut self, x: &Tensor, rows: Option<&Indices>, out: &mut Tensor) -> Result<()> {
+        let check = self.check("copy_rows");
+        check.owned("the input", x.device)?;
+        rows.map_or(Ok(()), |rows| check.indices(rows, x.shape))?;
+        let shape = Shape::new(rows.map_or(x.shape.rows, |rows| rows.values.len()), x.shape.cols);
+        if check.output(x.shape, out, shape)? { self.backend.copy_rows(x, rows, out) } else { Ok(()) }
+    }
+
+    /// Looks up the rows `ids` of `table`, and stores them in `out` or adds them to it.
+    pub fn embed(&mut self, table: &Weights, ids: &Indices, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
+        let check = self.check("embed");
+        check.weights(table.shape, table, 1, false)?;
+        check.indices(ids, table.shape)?;
+        check.that(matches!(epilogue, Epilogue::Store | Epilogue::Add), || format!("{epilogue:?} doesn't apply"))?;
+        let shape = Shape::new(ids.values.len(), table.shape.cols);
+        if check.plain_output(table.shape, out, shape)? {
+            self.backend.embed(table, ids, epilogue, out)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Reduces each row to one number. `out` has one column.
+    pub fn reduce(&mut self, x: &Tensor, reduction: Reduction, out: &mut Tensor) -> Result<()> {
+        let check = self.check("reduce");
+        check.plain("the input", x)?;
+        let shape = Shape::new(x.shape.rows, 1);
+        if check.plain_output(x.shape, out, shape)? { self.backend.reduce(x, reduction, out) } else { Ok(()) }
+    }
+
+    /// For each row, the column of its first NaN, or else of its first largest element.
+    pub fn argmax(&mut self, x: &Tensor) -> Result<Vec<usize>> {
+        let check = self.check("argmax");
+        check.plain("the input", x)?;
+        check.that((1..=u32::MAX as usize).contains(&x.shape.cols), || {
+            format!("the rows of {} must have from 1 to 2^32 - 1 elements", x.shape)
+        })?;
+        if x.shape.rows > 0 { self.backend.argmax(x) } else { Ok(Vec::new()) }
+    }
+
+    /// The softmax or log-softmax of each row.
+    pub fn softmax(&mut self, x: &Tensor, form: Softmax, out: &mut Tensor) -> Result<()> {
+        let check = self.check("softmax");
+        check.plain("the input", x)?;
+        if check.plain_output(x.shape, out, x.shape)? { self.backend.softmax(x, form, out) } else { Ok(()) }
+    }
+
+    /// RMSNorm or LayerNorm of each row. `out` may have any format.
+    pub fn norm(&mut self, x: &Tensor, norm: Norm, out: &mut Tensor) -> Result<()> {
+        let check = self.check("norm");
+        let row = Shape::new(1, x.shape.cols);
+        check.plain("the input", x)?;
+        check.beside(x.shape, "the gain", norm.gain, row)?;
+        norm.bias.map_or(Ok(()), |bias| check.beside(x.shape, "the bias", bias, row))?;
+        if check.output(x.shape, out, x.shape)? { self.backend.norm(x, norm, out) } else { Ok(()) }
+    }
+
+    /// Rotates each head of each row. A row of `rotation` is as long as a head, and holds the cosines and then the
+    /// sines for that row of `x`. Element i of a head pairs with element i + head_dim / 2.
+    pub fn rope(&mut self, x: &Tensor, rotation: &Tensor, out: &mut Tensor) -> Result<()> {
+        let check = self.check("rope");
+        let head_dim = rotation.shape.cols;
+        check.plain("the input", x)?;
+        check.beside(x.shape, "the rotation", rotation, Shape::new(x.shape.rows, head_dim))?;
+        check.that(head_dim.is_multiple_of(2) && x.shape.cols.is_multiple_of(head_dim), || {
+            format!("the rotation {} needs an even width that divides the input's {}", rotation.shape, x.shape)
+        })?;
+        if check.plain_output(x.shape, out, x.shape)? { self.backend.rope(x, rotation, out) } else { Ok(()) }
+    }
+
+    /// SiLU(gate) * up, element by element.
+    pub fn swiglu(&mut self, gate: &Tensor, up: &Tensor, out: &mut Tensor) -> Result<()> {
+        let check = self.check("swiglu");
+        check.plain("the gate", gate)?;
+        check.beside(gate.shape, "up", up, gate.shape)?;
+        if check.plain_output(gate.shape, out, gate.shape)? {
+            self.backend.activate(gate, Some(up), out)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// GELU in its tanh form, element by element.
+    pub fn gelu(&mut self, x: &Tensor, out: &mut Tensor) -> Result<()> {
+        let check = self.check("gelu");
+        check.plain("the input", x)?;
+        if check.plain_output(x.shape, out, x.shape)? { self.backend.activate(x, None, out) } else { Ok(()) }
+    }
+
+    /// `x` times the transpose of `weights`, plus their bias, through `epilogue`.
+    ///
+    /// `x` must have the format `Format::Operand(weights.operand())`. After an activation `out` may have any format.
+    pub fn matmul(&mut self, x: &Tensor, weights: &Weights, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
+        let check = self.check("matmul");
+        check.weights(x.shape, weights, 1, epilogue == Epilogue::SwiGlu)?;
+        check.format("the input", x, Format::Operand(weights.operand))?;
+        if matches!(epilogue, Epilogue::Store | Epilogue::Add) {
+            check.plain("the output", out)?;
+        }
+        let shape = Shape::new(x.shape.rows, weights.outputs());
+        if check.output(x.shape, out, shape)? { self.backend.matmul(x, weights, epilogue, out) } else { Ok(()) }
+    }
+
+    /// Sends each row of `x` through its experts, and adds their mixture to `out`. `x` holds operands, as for a matmul.
+    pub fn experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()> {
+        let check = self.check("experts");
+        let Experts { router, gate_up, down, top_k, .. } = experts;
+        let (rows, count) = (x.shape.rows, gate_up.groups);
+        check.weights(x.shape, gate_up, count, true)?;
+        check.weights(Shape::new(rows, gate_up.outputs()), down, count, false)?;
+        check.format("the input", x, Format::Operand(gate_up.operand))?;
+        check.that(down.operand == gate_up.operand, || "the two sets of weights differ in precision".into())?;
+        check.beside(x.shape, "the router's logits", router, Shape::new(rows, count))?;
+        check.that((1..=count).contains(&top_k), || format!("top_k must be from 1 to {count}, not {top_k}"))?;
+        let shape = Shape::new(rows, down.outputs());
+        if check.plain_output(x.shape, out, shape)? { self.backend.experts(x, experts, out) } else { Ok(()) }
+    }
+
+    /// Adds each row's key and value to `cache`, and attends over its sequence up to its own position.
+    ///
+    /// A row of `qkv` is the query heads, then the key heads, then the value heads. `out` gets the query heads'
+    /// results and may have any format. A key or value that isn't finite gives NaN in the rows that see it, and
+    /// touches no other.
+    pub fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut KvCache, out: &mut Tensor) -> Result<()> {
+        let check = self.check("attend");
+        let Attention { batch, layer, heads, scale, window, norms, rotation } = attention;
+        let CacheShape { layers, pages, kv_heads, head_dim, .. } = cache.shape;
+        check.owned("the cache", cache.device)?;
+        check.owned("the batch", batch.device)?;
+        check.plain("the input", qkv)?;
+        check.that(layer < layers, || format!("layer {layer} is outside a cache of {layers} layers"))?;
+        check.that(batch.pages <= pages, || format!("page {} is outside a cache of {pages} pages", batch.pages - 1))?;
+        check.that(heads > 0 && heads.is_multiple_of(kv_heads), || {
+            format!("{heads} query heads can't share {kv_heads} key heads equally")
+        })?;
+        let expected = Shape::new(batch.rows, heads.saturating_add(2 * kv_heads).saturating_mul(head_dim));
+        check.that(qkv.shape == expected, || format!("this batch's input must be {expected}, not {}", qkv.shape))?;
+        check.that(scale > 0.0 && attention.score_scale().is_normal(), || {
+            format!("the scale {scale} is out of range")
+        })?;
+        check.that(window != Some(0), || "the window must hold at least one position".into())?;
+        for gain in norms.iter().flat_map(|norms| [norms.query, norms.key]) {
+            check.beside(qkv.shape, "a head's gain", gain, Shape::new(1, head_dim))?;
+        }
+        if let Some(rotation) = rotation {
+            check.beside(qkv.shape, "the rotation", rotation, Shape::new(batch.rows, head_dim))?;
+            check.that(head_dim.is_multiple_of(2), || format!("RoPE needs an even head, not {head_dim} elements"))?;
+        }
+        let shape = Shape::new(batch.rows, heads * head_dim);
+        if check.output(qkv.shape, out, shape)? { self.backend.attend(qkv, attention, cache, out) } else { Ok(()) }
+    }
+
+    /// Picks a token from each row of `logits` as its readout says. A row that holds NaN or +inf, or has every token
+    /// masked, gets [`Error::Logits`](crate::Error::Logits) and affects no other row.
+    pub fn read_out(&mut self, logits: &Tensor, readouts: &[Readout]) -> Result<Vec<Result<Outcome>>> {
+        let check = self.check("read_out");
+        let shape = logits.shape;
+        check.plain("the logits", logits)?;
+        check.that(readouts.len() == shape.rows, || format!("{} readouts don't fit {shape}", readouts.len()))?;
+        check.that((1..=MAX_VOCABULARY).contains(&shape.cols), || {
+            format!("the rows of {shape} must have from 1 to {MAX_VOCABULARY} logits")
+        })?;
+        for readout in readouts {
+            let highest = match &readout.pick {
+                Pick::Sample(draw) => draw.adjustments.last().map_or(0, |adjustment| adjustment.token),
+                Pick::Given(token) => *token,
+            };
+            check.that((highest as usize) < shape.cols, || format!("token {highest} is outside the logits {shape}"))?;
+        }
+        if readouts.is_empty() { Ok(Vec::new()) } else { self.backend.read_out(logits, readouts) }
+    }
+}

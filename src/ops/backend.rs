@@ -1,0 +1,168 @@
+//! The trait that the reference, the CPU kernels and the CUDA kernels implement.
+
+use std::any::Any;
+
+use super::{
+    Attention, Batch, CacheShape, Data, Format, Indices, KvCache, Outcome, Readout, Shape, Tensor, Weights,
+    WeightsSource,
+};
+use crate::Result;
+use crate::numerics::Order;
+
+/// Something of a back end's own, which only that back end looks into.
+pub(crate) struct Opaque(Box<dyn Any + Send + Sync>);
+
+impl Opaque {
+    pub fn new(value: impl Any + Send + Sync) -> Self {
+        Self(Box::new(value))
+    }
+
+    pub fn get<T: Any>(&self) -> &T {
+        self.0.downcast_ref().expect("a back end is given only its own objects")
+    }
+
+    pub fn get_mut<T: Any>(&mut self) -> &mut T {
+        self.0.downcast_mut().expect("a back end is given only its own objects")
+    }
+}
+
+/// What a matmul does with each dot product, once the bias is added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Epilogue {
+    /// Writes it to a plain tensor.
+    Store,
+    /// Adds it to what a plain tensor holds.
+    Add,
+    /// Writes its GELU.
+    Gelu,
+    /// Writes SiLU(gate) * up. For gated weights, and only those.
+    SwiGlu,
+}
+
+/// A row reduced to one number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    /// The sum; +0 for an empty row.
+    Sum,
+    /// The sum divided by the length.
+    Mean,
+    /// The largest element; NaN if there is one, +0 for either zero, and -inf for an empty row.
+    Max,
+}
+
+/// The two forms of softmax.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Softmax {
+    /// Probabilities.
+    Probabilities,
+    /// Their natural logarithms.
+    Log,
+}
+
+/// RMSNorm, or LayerNorm if there is a bias.
+#[derive(Clone, Copy)]
+pub struct Norm<'a> {
+    /// One factor for each column, as one row.
+    pub gain: &'a Tensor<'a>,
+    /// With this row of offsets, the mean is subtracted first and the offsets are added last.
+    pub bias: Option<&'a Tensor<'a>>,
+    /// Added to the mean square.
+    pub epsilon: f32,
+}
+
+/// A mixture of SwiGLU experts.
+#[derive(Clone, Copy)]
+pub struct Experts<'a> {
+    /// The router's logits: a row for each token, a column for each expert.
+    pub router: &'a Tensor<'a>,
+    /// Gated weights with a group for each expert.
+    pub gate_up: &'a Weights,
+    /// Weights with a group for each expert.
+    pub down: &'a Weights,
+    /// Experts for each token.
+    pub top_k: usize,
+    /// Whether the chosen experts' probabilities are scaled to sum to 1.
+    pub normalise: bool,
+}
+
+/// What a back end does with a run of ops that it has been told will recur.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Repeated {
+    /// The caller must issue the ops, then call `end_repeat`.
+    Issue,
+    /// The back end has replayed its recording of them.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only a GPU records"))]
+    Replayed,
+}
+
+/// The ops, as one kind of hardware runs them. Every implementation gives the bits of [`crate::reference`].
+///
+/// [`Device`](crate::Device) documents each op and checks its arguments first: shapes agree, indices are in range,
+/// and every object is this back end's own. Inputs are plain unless said otherwise. It makes no call whose output is
+/// empty, but the rows that are summed over may be.
+pub(crate) trait Backend: Send {
+    /// The hardware and instruction set, for people.
+    fn name(&self) -> String;
+    /// Whether plain tensors are ordinary host memory, so that one can borrow a slice.
+    fn shares_host_memory(&self) -> bool;
+    /// Free bytes of a device that has its own memory.
+    fn free_memory(&self) -> Result<Option<usize>> {
+        Ok(None)
+    }
+    fn threads(&self) -> usize {
+        1
+    }
+    fn set_threads(&mut self, _threads: usize) -> Result<()> {
+        Ok(())
+    }
+    fn set_order(&mut self, order: Order);
+    /// Waits until every op issued so far has finished.
+    fn synchronize(&mut self) -> Result<()> {
+        Ok(())
+    }
+    /// See [`Device::repeat`](crate::Device::repeat).
+    fn begin_repeat(&mut self, _key: u64) -> Result<Repeated> {
+        Ok(Repeated::Issue)
+    }
+    /// `complete` is false if an op failed since `begin_repeat`.
+    fn end_repeat(&mut self, _complete: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// Memory for a tensor of zeros.
+    fn allocate(&mut self, shape: Shape, format: Format) -> Result<Data<'static>>;
+    fn upload(&mut self, values: &[f32], out: &mut Tensor) -> Result<()>;
+    /// `x` may have any format.
+    fn download(&mut self, x: &Tensor, out: &mut [f32]) -> Result<()>;
+    fn pack(&mut self, source: &WeightsSource) -> Result<Opaque>;
+    fn allocate_cache(&mut self, shape: CacheShape) -> Result<Opaque>;
+    /// Brings `indices.data` up to date with its values.
+    fn load_indices(&mut self, _indices: &mut Indices) -> Result<()> {
+        Ok(())
+    }
+    /// Brings `batch.data` up to date with its sequences.
+    fn load_batch(&mut self, _batch: &mut Batch) -> Result<()> {
+        Ok(())
+    }
+
+    /// `x` and `out` may have any format.
+    fn copy_rows(&mut self, x: &Tensor, rows: Option<&Indices>, out: &mut Tensor) -> Result<()>;
+    /// `epilogue` is `Store` or `Add`.
+    fn embed(&mut self, table: &Weights, ids: &Indices, epilogue: Epilogue, out: &mut Tensor) -> Result<()>;
+    fn reduce(&mut self, x: &Tensor, reduction: Reduction, out: &mut Tensor) -> Result<()>;
+    fn argmax(&mut self, x: &Tensor) -> Result<Vec<usize>>;
+    fn softmax(&mut self, x: &Tensor, form: Softmax, out: &mut Tensor) -> Result<()>;
+    /// `out` may have any format.
+    fn norm(&mut self, x: &Tensor, norm: Norm, out: &mut Tensor) -> Result<()>;
+    fn rope(&mut self, x: &Tensor, rotation: &Tensor, out: &mut Tensor) -> Result<()>;
+    /// SwiGLU of `x` and `up`, or GELU of `x` without `up`.
+    fn activate(&mut self, x: &Tensor, up: Option<&Tensor>, out: &mut Tensor) -> Result<()>;
+    /// `x` holds the weights' operand. After an activation `out` may have any format.
+    fn matmul(&mut self, x: &Tensor, weights: &Weights, epilogue: Epilogue, out: &mut Tensor) -> Result<()>;
+    /// `x` holds the weights' operand.
+    fn experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()>;
+    /// `out` may have any format.
+    fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut KvCache, out: &mut Tensor) -> Result<()>;
+    /// One result for each row; a row that fails is `Error::Logits`.
+    fn read_out(&mut self, logits: &Tensor, readouts: &[Readout]) -> Result<Vec<Result<Outcome>>>;
+}

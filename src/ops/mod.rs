@@ -1,0 +1,16 @@
+//! What the ops work on: tensors, weights, batches, the cache and sampling settings, and the trait of a back end.
+
+mod attention;
+mod backend;
+mod sampling;
+mod tensor;
+mod weights;
+
+pub use attention::{Attention, Batch, CacheShape, HeadNorms, KvCache, MAX_HEAD_DIM, PAGE, Sequence};
+pub(crate) use backend::{Backend, Opaque, Repeated};
+pub use backend::{Epilogue, Experts, Norm, Reduction, Softmax};
+pub(crate) use sampling::{Adjustment, WEIGHT_ONE};
+pub use sampling::{Draw, MAX_VOCABULARY, Outcome, Pick, Readout, Sampler, Sampling};
+pub(crate) use tensor::Data;
+pub use tensor::{Format, Indices, Shape, Tensor};
+pub use weights::{Elements, Matrix, Weights, WeightsSource};

@@ -1,0 +1,78 @@
+//! Attention of one query head. Prefill and decode are this one function of the keys' absolute positions.
+
+use std::ops::Range;
+
+use super::{dot, sum};
+use crate::numerics::math::{attention_weight, power_of_two};
+use crate::numerics::{CANONICAL_NAN, Numerics, Operand, Order, TILE, canonical};
+
+/// A softmax over some of the keys, scaled by 2^-max and not yet divided by its total.
+struct Partial {
+    /// An integer no less than any score so far. Being an integer, it makes every rescaling exact.
+    max: f32,
+    total: f32,
+    output: Vec<f32>,
+}
+
+impl Partial {
+    fn empty(head_dim: usize) -> Self {
+        Self { max: f32::MIN, total: 0.0, output: vec![0.0; head_dim] }
+    }
+
+    /// Adds the keys of `later`, which follow this one's.
+    fn merge(&mut self, later: &Self) {
+        let max = self.max.max(later.max);
+        let (own_scale, later_scale) = (power_of_two(self.max - max), power_of_two(later.max - max));
+        self.max = max;
+        self.total = self.total.mul_add(own_scale, later.total * later_scale);
+        for (own, later) in self.output.iter_mut().zip(&later.output) {
+            *own = own.mul_add(own_scale, later * later_scale);
+        }
+    }
+}
+
+/// The output of one query head over the positions `visible`, where `cached(position)` is a key and its value.
+///
+/// All three hold operands. `score_scale` is the usual scale times log2(e), for scores are in base 2. A key or value
+/// that isn't finite makes the whole output NaN.
+pub fn attend<'a>(
+    query: &[f32],
+    cached: impl Fn(usize) -> (&'a [f32], &'a [f32]),
+    visible: Range<usize>,
+    score_scale: f32,
+    (numerics, operand, order): (Numerics, Operand, Order),
+) -> Vec<f32> {
+    if visible.clone().map(&cached).any(|(key, value)| key.iter().chain(value).any(|x| !x.is_finite())) {
+        return vec![CANONICAL_NAN; query.len()];
+    }
+    let dot = |x: &[f32], w: &[f32]| dot(x, w, numerics, numerics.order());
+
+    // A masked position has the score -inf, so the weight +0, and the value 0.
+    let tile = |start: usize, max_so_far: f32| {
+        let slots: Vec<_> = (start..start + TILE).map(|at| visible.contains(&at).then(|| cached(at))).collect();
+        let score =
+            |slot: &Option<(&[f32], _)>| slot.map_or(f32::NEG_INFINITY, |(key, _)| dot(query, key) * score_scale);
+        let scores: Vec<f32> = slots.iter().map(score).collect();
+        let max = scores.iter().fold(max_so_far, |max, score| max.max(score.ceil()));
+        let weights: Vec<f32> = scores.iter().map(|score| attention_weight(score - max, operand)).collect();
+        let column = |i: usize| slots.iter().map(|slot| slot.map_or(0.0, |(_, value)| value[i])).collect::<Vec<_>>();
+        Partial { max, total: sum(&weights), output: (0..query.len()).map(|i| dot(&weights, &column(i))).collect() }
+    };
+
+    let mut all = Partial::empty(query.len());
+    for positions in aligned_pieces(visible.clone(), order.span) {
+        let mut span = Partial::empty(query.len());
+        for positions in aligned_pieces(positions, TILE) {
+            span.merge(&tile(positions.start / TILE * TILE, span.max));
+        }
+        all.merge(&span);
+    }
+    // Adding 0 turns -0 into +0, so a kernel may also run tiles and spans that are wholly masked.
+    all.output.iter().map(|x| canonical(x / all.total + 0.0)).collect()
+}
+
+/// Cuts a range at the multiples of `size`.
+fn aligned_pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (range.start / size..range.end.div_ceil(size))
+        .map(move |i| range.start.max(i * size)..range.end.min((i + 1) * size))
+}

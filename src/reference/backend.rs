@@ -1,0 +1,204 @@
+//! The reference as a back end. It shows each fused op as a composition of the row functions.
+
+use std::collections::HashMap;
+
+use crate::Result;
+use crate::numerics::{CANONICAL_NAN, Numerics, Order};
+use crate::ops::{
+    Attention, Backend, CacheShape, Data, Epilogue, Experts, Format, Indices, KvCache, Norm, Opaque, Outcome, PAGE,
+    Readout, Reduction, Shape, Softmax, Tensor, Weights, WeightsSource,
+};
+
+/// Tensors of every format are row-major f32 here.
+pub(crate) struct Reference {
+    numerics: Numerics,
+    order: Order,
+}
+
+struct Rows {
+    rows: Vec<Vec<f32>>,
+    bias: Option<Vec<f32>>,
+}
+
+/// (layer, page, slot) to the keys and the values of all heads.
+type Cache = HashMap<(usize, u32, usize), (Vec<f32>, Vec<f32>)>;
+
+impl Reference {
+    pub fn new(numerics: Numerics) -> Self {
+        Self { numerics, order: numerics.order() }
+    }
+
+    /// One row of operands times one group of weights, plus the bias, through SwiGLU if the weights are gated.
+    fn project(&self, x: &[f32], weights: &Weights, group: usize) -> Vec<f32> {
+        let Rows { rows, bias } = weights.data.get();
+        let output = |row: usize| {
+            let dot = super::dot(x, &rows[row], self.numerics, self.order);
+            bias.as_ref().map_or(dot, |bias| dot + bias[row])
+        };
+        let y: Vec<f32> = (group * weights.shape.rows..(group + 1) * weights.shape.rows).map(output).collect();
+        if weights.gated { super::swiglu(&y[..y.len() / 2], &y[y.len() / 2..]) } else { y }
+    }
+}
+
+/// Sets each row of `out` to `compute(row)`, or adds that to it.
+fn write(out: &mut Tensor, epilogue: Epilogue, mut compute: impl FnMut(usize) -> Vec<f32>) -> Result<()> {
+    let (Shape { rows, cols }, format) = (out.shape, out.format);
+    for (row, values) in out.host_mut().chunks_exact_mut(cols).take(rows).enumerate() {
+        for (value, y) in values.iter_mut().zip(compute(row)) {
+            *value = format.round(if epilogue == Epilogue::Add { *value + y } else { y });
+        }
+    }
+    Ok(())
+}
+
+fn store(out: &mut Tensor, compute: impl FnMut(usize) -> Vec<f32>) -> Result<()> {
+    write(out, Epilogue::Store, compute)
+}
+
+impl Backend for Reference {
+    fn name(&self) -> String {
+        "cpu (scalar)".into()
+    }
+
+    fn shares_host_memory(&self) -> bool {
+        true
+    }
+
+    fn set_order(&mut self, order: Order) {
+        self.order = order;
+    }
+
+    fn allocate(&mut self, shape: Shape, _: Format) -> Result<Data<'static>> {
+        Data::zeroed(shape.elements())
+    }
+
+    fn upload(&mut self, values: &[f32], out: &mut Tensor) -> Result<()> {
+        out.host_mut()[..values.len()].copy_from_slice(values);
+        Ok(())
+    }
+
+    fn download(&mut self, x: &Tensor, out: &mut [f32]) -> Result<()> {
+        out.copy_from_slice(&x.host()[..out.len()]);
+        Ok(())
+    }
+
+    fn pack(&mut self, source: &WeightsSource) -> Result<Opaque> {
+        let shape = source.group_shape();
+        let row = |row: usize| {
+            let (elements, start) = source.locate(row);
+            let mut values = vec![0.0; shape.cols];
+            elements.widen(start, &mut values);
+            values.into_iter().map(|x| source.operand.round(x)).collect()
+        };
+        let rows = (0..shape.rows * source.groups).map(row).collect();
+        Ok(Opaque::new(Rows { rows, bias: source.bias.map(<[f32]>::to_vec) }))
+    }
+
+    fn allocate_cache(&mut self, _: CacheShape) -> Result<Opaque> {
+        Ok(Opaque::new(Cache::new()))
+    }
+
+    fn copy_rows(&mut self, x: &Tensor, rows: Option<&Indices>, out: &mut Tensor) -> Result<()> {
+        store(out, |row| x.row(rows.map_or(row, |rows| rows.values[row] as usize)).to_vec())
+    }
+
+    fn embed(&mut self, table: &Weights, ids: &Indices, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
+        write(out, epilogue, |row| table.data.get::<Rows>().rows[ids.values[row] as usize].clone())
+    }
+
+    fn reduce(&mut self, x: &Tensor, reduction: Reduction, out: &mut Tensor) -> Result<()> {
+        let reduce = match reduction {
+            Reduction::Sum => super::sum,
+            Reduction::Mean => super::mean,
+            Reduction::Max => super::max,
+        };
+        store(out, |row| vec![reduce(x.row(row))])
+    }
+
+    fn argmax(&mut self, x: &Tensor) -> Result<Vec<usize>> {
+        Ok((0..x.shape.rows).filter_map(|row| super::argmax(x.row(row))).collect())
+    }
+
+    fn softmax(&mut self, x: &Tensor, form: Softmax, out: &mut Tensor) -> Result<()> {
+        store(out, |row| match form {
+            Softmax::Probabilities => super::softmax(x.row(row)),
+            Softmax::Log => super::log_softmax(x.row(row)),
+        })
+    }
+
+    fn norm(&mut self, x: &Tensor, norm: Norm, out: &mut Tensor) -> Result<()> {
+        store(out, |row| match norm.bias {
+            None => super::rms_norm(x.row(row), norm.gain.row(0), norm.epsilon),
+            Some(bias) => super::layer_norm(x.row(row), norm.gain.row(0), bias.row(0), norm.epsilon),
+        })
+    }
+
+    fn rope(&mut self, x: &Tensor, rotation: &Tensor, out: &mut Tensor) -> Result<()> {
+        let heads = |row| x.row(row).chunks(rotation.shape.cols);
+        store(out, |row| heads(row).flat_map(|head| super::rope(head, rotation.row(row))).collect())
+    }
+
+    fn activate(&mut self, x: &Tensor, up: Option<&Tensor>, out: &mut Tensor) -> Result<()> {
+        store(out, |row| up.map_or_else(|| super::gelu(x.row(row)), |up| super::swiglu(x.row(row), up.row(row))))
+    }
+
+    fn matmul(&mut self, x: &Tensor, weights: &Weights, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
+        write(out, epilogue, |row| {
+            let y = self.project(x.row(row), weights, 0);
+            if epilogue == Epilogue::Gelu { super::gelu(&y) } else { y }
+        })
+    }
+
+    fn experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()> {
+        write(out, Epilogue::Add, |row| {
+            let mut mixture = vec![0.0; experts.down.outputs()];
+            for (expert, share) in super::route(experts.router.row(row), experts.top_k, experts.normalise) {
+                let hidden = self.project(x.row(row), experts.gate_up, expert);
+                let hidden: Vec<f32> = hidden.into_iter().map(|x| experts.down.operand.round(x)).collect();
+                for (sum, y) in mixture.iter_mut().zip(self.project(&hidden, experts.down, expert)) {
+                    *sum = share.mul_add(y, *sum);
+                }
+            }
+            mixture
+        })
+    }
+
+    fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut KvCache, out: &mut Tensor) -> Result<()> {
+        let CacheShape { kv_heads, head_dim, operand, .. } = cache.shape;
+        let cache: &mut Cache = cache.data.get_mut();
+        let round = |x: &[f32]| x.iter().map(|&x| operand.round(x)).collect::<Vec<f32>>();
+        let prepare = |row: usize, head: &[f32], gain: Option<(&Tensor, f32)>| {
+            let head = gain.map_or(head.to_vec(), |(gain, epsilon)| super::rms_norm(head, gain.row(0), epsilon));
+            round(&attention.rotation.map_or(head.clone(), |rotation| super::rope(&head, rotation.row(row))))
+        };
+        let query_gain = attention.norms.map(|norms| (norms.query, norms.epsilon));
+        let key_gain = attention.norms.map(|norms| (norms.key, norms.epsilon));
+        let unwritten = vec![CANONICAL_NAN; kv_heads * head_dim];
+        let mut places = attention.batch.sequences.iter().flat_map(|s| (s.start..s.end()).map(move |at| (s, at)));
+
+        store(out, |row| {
+            let (sequence, position) = places.next().expect("the batch has a place for each row");
+            let slot = |position: usize| (attention.layer, sequence.pages[position / PAGE], position % PAGE);
+            let (queries, rest) = qkv.row(row).split_at(attention.heads * head_dim);
+            let (keys, values) = rest.split_at(kv_heads * head_dim);
+            let keys = keys.chunks(head_dim).flat_map(|key| prepare(row, key, key_gain)).collect();
+            cache.insert(slot(position), (keys, round(values)));
+
+            let attend = |(head, query): (usize, &[f32])| {
+                let start = head / (attention.heads / kv_heads) * head_dim;
+                let cached = |position: usize| {
+                    let (keys, values) = cache.get(&slot(position)).map_or((&unwritten, &unwritten), |(k, v)| (k, v));
+                    (&keys[start..][..head_dim], &values[start..][..head_dim])
+                };
+                let visible = attention.first_visible(position)..position + 1;
+                let arithmetic = (self.numerics, operand, self.order);
+                super::attend(&prepare(row, query, query_gain), cached, visible, attention.score_scale(), arithmetic)
+            };
+            queries.chunks(head_dim).enumerate().flat_map(attend).collect()
+        })
+    }
+
+    fn read_out(&mut self, logits: &Tensor, readouts: &[Readout]) -> Result<Vec<Result<Outcome>>> {
+        Ok(readouts.iter().enumerate().map(|(row, readout)| super::read_out(logits.row(row), readout)).collect())
+    }
+}

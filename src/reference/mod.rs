@@ -1,0 +1,26 @@
+//! The scalar definition of every op: safe, short and slow. All other kernels must give these bits.
+//!
+//! The functions work on one row. `--isa scalar` runs them as a back end.
+
+mod activation;
+mod attention;
+mod backend;
+mod experts;
+mod matmul;
+mod norm;
+mod reduce;
+mod rope;
+pub(crate) mod sample;
+mod softmax;
+
+pub use activation::{gelu, swiglu};
+pub use attention::attend;
+pub(crate) use backend::Reference;
+pub use experts::route;
+pub use matmul::dot;
+pub use norm::{layer_norm, rms_norm};
+pub(crate) use reduce::tree;
+pub use reduce::{argmax, max, mean, sum, sum_of_squares};
+pub use rope::rope;
+pub use sample::{distribution, read_out, sample};
+pub use softmax::{log_softmax, softmax};

@@ -1,0 +1,3 @@
+//! The kernels, through the public API.
+
+mod cases;
