@@ -36,9 +36,66 @@ impl Isa {
 
     /// The instruction sets that this CPU can run, slowest first.
     pub fn available() -> Vec<Self> {
-        vec![Self::Scalar]
+        Self::ALL.into_iter().filter(|&isa| isa == Self::Scalar || Vectors::new(isa).is_some()).collect()
     }
 }
+
+/// Proof that this CPU has a vector instruction set.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Vectors {
+    #[cfg(target_arch = "x86_64")]
+    Avx2(fearless_simd::x86::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::x86::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(fearless_simd::aarch64::Neon),
+}
+
+impl Vectors {
+    pub fn new(isa: Isa) -> Option<Self> {
+        let level = fearless_simd::Level::new();
+        match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => level.as_avx2().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => level.as_avx512().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Bf16 => level.as_avx512().filter(|&simd| super::dot::has_bf16_dot(simd)).map(Self::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => level.as_neon().map(Self::Neon),
+            _ => None,
+        }
+    }
+}
+
+/// Compiles `body` once for each instruction set, and runs the copy for `vectors` with its token in `simd`.
+///
+/// Whatever `body` calls with that token must be `#[inline(always)]`, or it is compiled without the instructions.
+macro_rules! vectorize {
+    ($vectors:expr, $simd:ident => $body:expr) => {
+        match $vectors {
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::isa::Vectors::Avx2($simd) => fearless_simd::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::isa::Vectors::Avx512($simd) => fearless_simd::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::isa::Vectors::Neon($simd) => fearless_simd::Simd::vectorize(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+        }
+    };
+}
+pub(super) use vectorize;
 
 impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,14 +1,200 @@
-//! SIMD kernels, chosen at run time.
+//! SIMD kernels, chosen at run time. Each op has the file name that it has in `reference`.
 
+mod activation;
+mod attention;
+mod copy;
+mod dot;
+mod experts;
+mod floats;
 mod isa;
+mod layout;
+mod matmul;
+mod memory;
+mod norm;
+mod reduce;
+mod rope;
+mod sample;
+mod simd;
+mod softmax;
+mod team;
+mod weights;
 
+pub(crate) use floats::DefaultFloats;
 pub use isa::Isa;
 
-use crate::Result;
-use crate::numerics::Numerics;
-use crate::ops::Backend;
+use self::dot::Dot;
+use self::isa::Vectors;
+use self::layout::{Layout, Sink};
+use self::matmul::Band;
+use self::memory::Arena;
+use self::team::Team;
+use crate::numerics::{Numerics, Operand, Order};
+use crate::ops::{
+    Attention, Backend, CacheShape, Data, Epilogue, Experts, Format, Indices, KvCache, Norm, Opaque, Outcome, Readout,
+    Reduction, Shape, Softmax, Tensor, Weights, WeightsSource,
+};
 use crate::reference::Reference;
+use crate::{Error, Result};
 
-pub(crate) fn open(_: Option<Isa>, _: Option<usize>, numerics: Numerics) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(Reference::new(numerics)))
+struct Cpu {
+    isa: Isa,
+    vectors: Vectors,
+    dots: Dots,
+    order: Order,
+    team: Team,
+    arena: Arena,
+    /// The experts' intermediate tensors, kept between calls.
+    spare: [Option<Tensor<'static>>; 3],
+}
+
+struct Dots {
+    bf16: Dot,
+    f32: Dot,
+}
+
+impl Dots {
+    fn of(&self, operand: Operand) -> &Dot {
+        if operand == Operand::Bf16 { &self.bf16 } else { &self.f32 }
+    }
+}
+
+/// The back end for `isa`, or for the fastest instruction set here.
+pub(crate) fn open(isa: Option<Isa>, threads: Option<usize>, numerics: Numerics) -> Result<Box<dyn Backend>> {
+    // Software FMA misrounds some subnormal results, so not even the reference could keep its promise.
+    #[cfg(target_arch = "x86_64")]
+    if !is_x86_feature_detected!("fma") {
+        return Err(Error::Device("this CPU has no fused multiply-add (FMA), which the numerics require".into()));
+    }
+    let available = Isa::available();
+    let isa = isa.unwrap_or(available[available.len() - 1]);
+    if isa == Isa::Scalar {
+        return Ok(Box::new(Reference::new(numerics)));
+    }
+    let vectors = Vectors::new(isa).ok_or_else(|| {
+        let names: Vec<&str> = available.iter().map(|isa| isa.name()).collect();
+        Error::Device(format!("this CPU can't run the instruction set {isa}; it has {}", names.join(", ")))
+    })?;
+    let [bf16, f32] = [Operand::Bf16, Operand::F32].map(|operand| Dot::new(vectors, isa, numerics, operand));
+    let team = Team::new(threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)))?;
+    let (dots, order) = (Dots { bf16, f32 }, numerics.order());
+    Ok(Box::new(Cpu { isa, vectors, dots, order, team, arena: Arena::default(), spare: Default::default() }))
+}
+
+impl Cpu {
+    fn layout(&self, x: &Tensor) -> Layout {
+        Layout::new(x.format, self.dots.bf16.encoding, x.capacity, x.shape.cols)
+    }
+
+    fn sink<'a>(&self, out: &'a mut Tensor) -> Sink<'a> {
+        let (rows, layout) = (out.shape.rows, self.layout(out));
+        Sink::new(out.host_mut(), rows, layout)
+    }
+}
+
+impl Backend for Cpu {
+    fn name(&self) -> String {
+        format!("cpu ({})", self.isa)
+    }
+
+    fn shares_host_memory(&self) -> bool {
+        true
+    }
+
+    fn threads(&self) -> usize {
+        self.team.threads()
+    }
+
+    fn set_threads(&mut self, threads: usize) -> Result<()> {
+        if threads != self.team.threads() {
+            self.team = Team::new(threads)?;
+        }
+        Ok(())
+    }
+
+    fn set_order(&mut self, order: Order) {
+        self.order = order;
+    }
+
+    fn allocate(&mut self, shape: Shape, format: Format) -> Result<Data<'static>> {
+        Data::zeroed(Layout::new(format, self.dots.bf16.encoding, shape.rows, shape.cols).words())
+    }
+
+    fn upload(&mut self, values: &[f32], out: &mut Tensor) -> Result<()> {
+        out.host_mut()[..values.len()].copy_from_slice(values);
+        Ok(())
+    }
+
+    fn download(&mut self, x: &Tensor, out: &mut [f32]) -> Result<()> {
+        let Shape { rows, cols } = x.shape;
+        match x.format {
+            Format::Plain => out.copy_from_slice(&x.host()[..out.len()]),
+            _ => self.gather(x, None, rows, Sink::new(out, rows, Layout { encoding: None, capacity: rows, cols })),
+        }
+        Ok(())
+    }
+
+    fn pack(&mut self, source: &WeightsSource) -> Result<Opaque> {
+        self.pack_weights(source).map(Opaque::new)
+    }
+
+    fn allocate_cache(&mut self, shape: CacheShape) -> Result<Opaque> {
+        attention::Cache::new(shape).map(Opaque::new)
+    }
+
+    fn copy_rows(&mut self, x: &Tensor, rows: Option<&Indices>, out: &mut Tensor) -> Result<()> {
+        self.gather(x, rows.map(|rows| &rows.values[..]), out.shape.rows, self.sink(out));
+        Ok(())
+    }
+
+    fn embed(&mut self, table: &Weights, ids: &Indices, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
+        self.look_up(table, &ids.values, epilogue, out);
+        Ok(())
+    }
+
+    fn reduce(&mut self, x: &Tensor, reduction: Reduction, out: &mut Tensor) -> Result<()> {
+        self.reduce_rows(x, reduction, out);
+        Ok(())
+    }
+
+    fn argmax(&mut self, x: &Tensor) -> Result<Vec<usize>> {
+        Ok(self.argmax_rows(x))
+    }
+
+    fn softmax(&mut self, x: &Tensor, form: Softmax, out: &mut Tensor) -> Result<()> {
+        self.softmax_rows(x, form, out);
+        Ok(())
+    }
+
+    fn norm(&mut self, x: &Tensor, norm: Norm, out: &mut Tensor) -> Result<()> {
+        self.normalise(x, norm, out);
+        Ok(())
+    }
+
+    fn rope(&mut self, x: &Tensor, rotation: &Tensor, out: &mut Tensor) -> Result<()> {
+        self.rotate_rows(x, rotation, out);
+        Ok(())
+    }
+
+    fn activate(&mut self, x: &Tensor, up: Option<&Tensor>, out: &mut Tensor) -> Result<()> {
+        self.activate_rows(x, up, out);
+        Ok(())
+    }
+
+    fn matmul(&mut self, x: &Tensor, weights: &Weights, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
+        self.multiply(x, &[Band { group: 0, rows: 0..x.shape.rows }], weights, epilogue, out);
+        Ok(())
+    }
+
+    fn experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()> {
+        self.mix_experts(x, experts, out)
+    }
+
+    fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut KvCache, out: &mut Tensor) -> Result<()> {
+        self.attention(qkv, attention, cache, out);
+        Ok(())
+    }
+
+    fn read_out(&mut self, logits: &Tensor, readouts: &[Readout]) -> Result<Vec<Result<Outcome>>> {
+        Ok(self.read_rows(logits, readouts))
+    }
 }

@@ -19,7 +19,7 @@ impl Device {
     /// A new tensor of zeros.
     pub fn zeros(&mut self, shape: Shape, format: Format) -> Result<Tensor<'static>> {
         check_size("a tensor", shape.rows.max(1).saturating_mul(shape.cols.max(1)).saturating_mul(4))?;
-        let data = self.backend.allocate(shape, format)?;
+        let data = self.backend().allocate(shape, format)?;
         Ok(self.wrap(shape, format, data))
     }
 
@@ -61,7 +61,7 @@ impl Device {
     pub fn upload(&mut self, values: &[f32], out: &mut Tensor) -> Result<()> {
         let check = self.check("upload");
         check.length(values.len(), out.shape)?;
-        if check.plain_output(out.shape, out, out.shape)? { self.backend.upload(values, out) } else { Ok(()) }
+        if check.plain_output(out.shape, out, out.shape)? { self.backend().upload(values, out) } else { Ok(()) }
     }
 
     /// Copies the rows in use of a tensor of any format into `out`.
@@ -69,7 +69,7 @@ impl Device {
         let check = self.check("download");
         check.owned("the tensor", x.device)?;
         check.length(out.len(), x.shape)?;
-        if out.is_empty() { Ok(()) } else { self.backend.download(x, out) }
+        if out.is_empty() { Ok(()) } else { self.backend().download(x, out) }
     }
 
     /// The rows in use of a tensor of any format.
@@ -99,7 +99,7 @@ impl Device {
         if let Some(bias) = bias {
             check.that(bias.len() == rows, || format!("{rows} rows have a bias of {} values", bias.len()))?;
         }
-        let data = self.backend.pack(source)?;
+        let data = self.backend().pack(source)?;
         Ok(Weights { shape: source.group_shape(), operand, groups, gated, data, device: self.id })
     }
 
@@ -112,7 +112,7 @@ impl Device {
             format!("a head must have from 1 to {MAX_HEAD_DIM} elements, not {}", shape.head_dim)
         })?;
         check_size("the KV cache", shape.page_bytes().saturating_mul(shape.pages))?;
-        Ok(KvCache { shape, data: self.backend.allocate_cache(shape)?, device: self.id })
+        Ok(KvCache { shape, data: self.backend().allocate_cache(shape)?, device: self.id })
     }
 
     /// Replaces what `indices` holds, reusing its memory.
@@ -123,7 +123,7 @@ impl Device {
         indices.values.clear();
         indices.values.extend_from_slice(values);
         indices.device = 0;
-        self.backend.load_indices(indices)?;
+        self.backend().load_indices(indices)?;
         indices.device = self.id;
         Ok(())
     }
@@ -151,7 +151,7 @@ impl Device {
         let rows = sequences.iter().map(|sequence| sequence.rows).sum();
         let data = batch.data.take().filter(|_| batch.device == self.id);
         *batch = Batch { sequences, rows, pages, data, device: 0 };
-        self.backend.load_batch(batch)?;
+        self.backend().load_batch(batch)?;
         batch.device = self.id;
         Ok(())
     }

@@ -10,11 +10,13 @@ mod open;
 mod ops;
 pub mod slices;
 
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use open::{DeviceOptions, Target};
 
 use crate::Result;
+use crate::cpu::DefaultFloats;
 pub use crate::cpu::Isa;
 use crate::numerics::{Numerics, Order};
 use crate::ops::{Backend, Repeated};
@@ -42,6 +44,11 @@ impl Device {
     pub(crate) fn new(backend: Box<dyn Backend>, numerics: Numerics) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Self { backend, numerics, id: NEXT_ID.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    /// The back end, with this thread in the default floating-point environment until the end of the statement.
+    fn backend(&mut self) -> Computing<'_> {
+        Computing { backend: &mut self.backend, _floats: DefaultFloats::enter() }
     }
 
     /// The hardware and instruction set, for people.
@@ -98,5 +105,24 @@ impl Device {
         }
         let issued = ops(self);
         issued.clone().and(self.backend.end_repeat(issued.is_ok()))
+    }
+}
+
+struct Computing<'a> {
+    backend: &'a mut Box<dyn Backend>,
+    _floats: DefaultFloats,
+}
+
+impl Deref for Computing<'_> {
+    type Target = Box<dyn Backend>;
+
+    fn deref(&self) -> &Self::Target {
+        self.backend
+    }
+}
+
+impl DerefMut for Computing<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        self.backend
     }
 }

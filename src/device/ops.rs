@@ -15,7 +15,7 @@ impl Device {
         check.owned("the input", x.device)?;
         rows.map_or(Ok(()), |rows| check.indices(rows, x.shape))?;
         let shape = Shape::new(rows.map_or(x.shape.rows, |rows| rows.values.len()), x.shape.cols);
-        if check.output(x.shape, out, shape)? { self.backend.copy_rows(x, rows, out) } else { Ok(()) }
+        if check.output(x.shape, out, shape)? { self.backend().copy_rows(x, rows, out) } else { Ok(()) }
     }
 
     /// Looks up the rows `ids` of `table`, and stores them in `out` or adds them to it.
@@ -26,7 +26,7 @@ impl Device {
         check.that(matches!(epilogue, Epilogue::Store | Epilogue::Add), || format!("{epilogue:?} doesn't apply"))?;
         let shape = Shape::new(ids.values.len(), table.shape.cols);
         if check.plain_output(table.shape, out, shape)? {
-            self.backend.embed(table, ids, epilogue, out)
+            self.backend().embed(table, ids, epilogue, out)
         } else {
             Ok(())
         }
@@ -37,7 +37,7 @@ impl Device {
         let check = self.check("reduce");
         check.plain("the input", x)?;
         let shape = Shape::new(x.shape.rows, 1);
-        if check.plain_output(x.shape, out, shape)? { self.backend.reduce(x, reduction, out) } else { Ok(()) }
+        if check.plain_output(x.shape, out, shape)? { self.backend().reduce(x, reduction, out) } else { Ok(()) }
     }
 
     /// For each row, the column of its first NaN, or else of its first largest element.
@@ -47,14 +47,14 @@ impl Device {
         check.that((1..=u32::MAX as usize).contains(&x.shape.cols), || {
             format!("the rows of {} must have from 1 to 2^32 - 1 elements", x.shape)
         })?;
-        if x.shape.rows > 0 { self.backend.argmax(x) } else { Ok(Vec::new()) }
+        if x.shape.rows > 0 { self.backend().argmax(x) } else { Ok(Vec::new()) }
     }
 
     /// The softmax or log-softmax of each row.
     pub fn softmax(&mut self, x: &Tensor, form: Softmax, out: &mut Tensor) -> Result<()> {
         let check = self.check("softmax");
         check.plain("the input", x)?;
-        if check.plain_output(x.shape, out, x.shape)? { self.backend.softmax(x, form, out) } else { Ok(()) }
+        if check.plain_output(x.shape, out, x.shape)? { self.backend().softmax(x, form, out) } else { Ok(()) }
     }
 
     /// RMSNorm or LayerNorm of each row. `out` may have any format.
@@ -64,7 +64,7 @@ impl Device {
         check.plain("the input", x)?;
         check.beside(x.shape, "the gain", norm.gain, row)?;
         norm.bias.map_or(Ok(()), |bias| check.beside(x.shape, "the bias", bias, row))?;
-        if check.output(x.shape, out, x.shape)? { self.backend.norm(x, norm, out) } else { Ok(()) }
+        if check.output(x.shape, out, x.shape)? { self.backend().norm(x, norm, out) } else { Ok(()) }
     }
 
     /// Rotates each head of each row. A row of `rotation` is as long as a head, and holds the cosines and then the
@@ -77,7 +77,7 @@ impl Device {
         check.that(head_dim.is_multiple_of(2) && x.shape.cols.is_multiple_of(head_dim), || {
             format!("the rotation {} needs an even width that divides the input's {}", rotation.shape, x.shape)
         })?;
-        if check.plain_output(x.shape, out, x.shape)? { self.backend.rope(x, rotation, out) } else { Ok(()) }
+        if check.plain_output(x.shape, out, x.shape)? { self.backend().rope(x, rotation, out) } else { Ok(()) }
     }
 
     /// SiLU(gate) * up, element by element.
@@ -86,7 +86,7 @@ impl Device {
         check.plain("the gate", gate)?;
         check.beside(gate.shape, "up", up, gate.shape)?;
         if check.plain_output(gate.shape, out, gate.shape)? {
-            self.backend.activate(gate, Some(up), out)
+            self.backend().activate(gate, Some(up), out)
         } else {
             Ok(())
         }
@@ -96,7 +96,7 @@ impl Device {
     pub fn gelu(&mut self, x: &Tensor, out: &mut Tensor) -> Result<()> {
         let check = self.check("gelu");
         check.plain("the input", x)?;
-        if check.plain_output(x.shape, out, x.shape)? { self.backend.activate(x, None, out) } else { Ok(()) }
+        if check.plain_output(x.shape, out, x.shape)? { self.backend().activate(x, None, out) } else { Ok(()) }
     }
 
     /// `x` times the transpose of `weights`, plus their bias, through `epilogue`.
@@ -110,7 +110,7 @@ impl Device {
             check.plain("the output", out)?;
         }
         let shape = Shape::new(x.shape.rows, weights.outputs());
-        if check.output(x.shape, out, shape)? { self.backend.matmul(x, weights, epilogue, out) } else { Ok(()) }
+        if check.output(x.shape, out, shape)? { self.backend().matmul(x, weights, epilogue, out) } else { Ok(()) }
     }
 
     /// Sends each row of `x` through its experts, and adds their mixture to `out`. `x` holds operands, as for a matmul.
@@ -125,7 +125,7 @@ impl Device {
         check.beside(x.shape, "the router's logits", router, Shape::new(rows, count))?;
         check.that((1..=count).contains(&top_k), || format!("top_k must be from 1 to {count}, not {top_k}"))?;
         let shape = Shape::new(rows, down.outputs());
-        if check.plain_output(x.shape, out, shape)? { self.backend.experts(x, experts, out) } else { Ok(()) }
+        if check.plain_output(x.shape, out, shape)? { self.backend().experts(x, experts, out) } else { Ok(()) }
     }
 
     /// Adds each row's key and value to `cache`, and attends over its sequence up to its own position.
@@ -159,7 +159,7 @@ impl Device {
             check.that(head_dim.is_multiple_of(2), || format!("RoPE needs an even head, not {head_dim} elements"))?;
         }
         let shape = Shape::new(batch.rows, heads * head_dim);
-        if check.output(qkv.shape, out, shape)? { self.backend.attend(qkv, attention, cache, out) } else { Ok(()) }
+        if check.output(qkv.shape, out, shape)? { self.backend().attend(qkv, attention, cache, out) } else { Ok(()) }
     }
 
     /// Picks a token from each row of `logits` as its readout says. A row that holds NaN or +inf, or has every token
@@ -179,6 +179,6 @@ impl Device {
             };
             check.that((highest as usize) < shape.cols, || format!("token {highest} is outside the logits {shape}"))?;
         }
-        if readouts.is_empty() { Ok(Vec::new()) } else { self.backend.read_out(logits, readouts) }
+        if readouts.is_empty() { Ok(Vec::new()) } else { self.backend().read_out(logits, readouts) }
     }
 }

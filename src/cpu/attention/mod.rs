@@ -1,0 +1,196 @@
+//! Paged attention: writing the batch's keys and values, and sharing the queries among threads.
+//!
+//! A *unit* is a few consecutive rows of one sequence with all the query heads of one key head, so that they read each
+//! tile of the cache once. When units are too few for the threads, each span of a unit is a task of its own.
+
+mod cache;
+mod tiles;
+
+use std::ops::Range;
+
+pub(super) use cache::Cache;
+use tiles::Partials;
+
+use super::Cpu;
+use super::dot::Dot;
+use super::isa::{Vectors, vectorize};
+use super::layout::Sink;
+use super::memory::with_scratch;
+use super::norm::inverse_rms;
+use super::rope::rotate;
+use super::simd::*;
+use crate::ops::{Attention, CacheShape, KvCache, PAGE, Sequence, Tensor};
+
+/// Queries in a unit, unless one row alone has more.
+const UNIT_QUERIES: usize = 48;
+
+/// One call of the op.
+struct Job<'a> {
+    vectors: Vectors,
+    dot: &'a Dot,
+    qkv: &'a Tensor<'a>,
+    attention: Attention<'a>,
+    cache: &'a Cache,
+    shape: CacheShape,
+    /// The head's length, padded to whole vectors.
+    width: usize,
+    /// Query heads to a key head.
+    group: usize,
+    span: usize,
+}
+
+struct Unit<'a> {
+    sequence: &'a Sequence,
+    first_row: usize,
+    positions: Range<usize>,
+    kv_head: usize,
+}
+
+impl Cpu {
+    pub(super) fn attention(&mut self, qkv: &Tensor, attention: Attention, cache: &mut KvCache, out: &mut Tensor) {
+        let (shape, out) = (cache.shape, self.sink(out));
+        let job = Job {
+            vectors: self.vectors,
+            dot: self.dots.of(shape.operand),
+            qkv,
+            attention,
+            cache: cache.data.get(),
+            shape,
+            width: shape.head_dim.next_multiple_of(WIDTH),
+            group: attention.heads / shape.kv_heads,
+            span: self.order.span,
+        };
+        let pages = job.units(PAGE);
+        self.team.for_rows(pages.len(), 16 * job.width, |range| job.write_cache(&pages[range]));
+
+        let units = job.units((UNIT_QUERIES / job.group).max(1));
+        let threads = self.team.threads();
+        if threads == 1 || units.len() >= 4 * threads || units.iter().all(|unit| job.spans(unit).len() == 1) {
+            return self.team.run(units.len(), |unit| job.attend_whole(&units[unit], out));
+        }
+        let tasks: Vec<_> = units.iter().flat_map(|unit| job.spans(unit).map(move |span| (unit, span))).collect();
+        let attend = |task: usize| job.attend_span(tasks[task].0, tasks[task].1);
+        let mut results = self.team.map(tasks.len(), job.span * job.width, attend).into_iter();
+        for unit in &units {
+            job.merge_spans(unit, results.by_ref().take(job.spans(unit).len()), out);
+        }
+    }
+}
+
+impl<'a> Job<'a> {
+    /// Cuts each sequence at the multiples of `positions`, for each key head.
+    fn units(&self, positions: usize) -> Vec<Unit<'a>> {
+        let (mut units, mut first_row) = (Vec::new(), 0);
+        for sequence in &self.attention.batch.sequences {
+            for kv_head in 0..self.shape.kv_heads {
+                for piece in sequence.start / positions..sequence.end().div_ceil(positions) {
+                    let positions = sequence.start.max(piece * positions)..sequence.end().min((piece + 1) * positions);
+                    let first_row = first_row + positions.start - sequence.start;
+                    units.push(Unit { sequence, first_row, positions, kv_head });
+                }
+            }
+            first_row += sequence.rows;
+        }
+        units
+    }
+
+    /// The positions that any query of a unit sees.
+    fn visible(&self, unit: &Unit) -> Range<usize> {
+        self.attention.first_visible(unit.positions.start)..unit.positions.end
+    }
+
+    fn spans(&self, unit: &Unit) -> Range<usize> {
+        let visible = self.visible(unit);
+        visible.start / self.span..visible.end.div_ceil(self.span)
+    }
+
+    fn queries(&self, unit: &Unit) -> usize {
+        unit.positions.len() * self.group
+    }
+
+    /// Copies head number `head` of a row into `out`, with zeros after it.
+    #[inline(always)]
+    fn load_head<S: Simd>(&self, simd: S, row: usize, head: usize, out: &mut [f32]) {
+        let values = &self.qkv.row(row)[head * self.shape.head_dim..][..self.shape.head_dim];
+        for start in (0..self.width).step_by(WIDTH) {
+            store(load(simd, values, start, 0.0), out, start);
+        }
+    }
+
+    /// A query or key head after its norm and rotation.
+    #[inline(always)]
+    fn prepare_head<S: Simd>(&self, simd: S, row: usize, head: usize, out: &mut [f32]) {
+        self.load_head(simd, row, head, out);
+        let out = &mut out[..self.shape.head_dim];
+        if let Some(norms) = self.attention.norms {
+            let gain = if head < self.attention.heads { norms.query } else { norms.key }.row(0);
+            let scale = inverse_rms(simd, out, 0.0, norms.epsilon);
+            for start in (0..out.len()).step_by(WIDTH) {
+                store(load(simd, out, start, 0.0) * scale * load(simd, gain, start, 0.0), out, start);
+            }
+        }
+        if let Some(rotation) = self.attention.rotation {
+            rotate(simd, out, rotation.row(row));
+        }
+    }
+
+    /// Each unit must lie within one page.
+    fn write_cache(&self, units: &[Unit]) {
+        with_scratch([self.width; 2], |[key, value]| {
+            vectorize!(self.vectors, simd => for unit in units {
+                let page = unit.sequence.pages[unit.positions.start / PAGE];
+                let (keys, head) = (self.cache.keys(page, self.attention.layer, unit.kv_head), self.attention.heads + unit.kv_head);
+                for (row, position) in (unit.first_row..).zip(unit.positions.clone()) {
+                    self.prepare_head(simd, row, head, key);
+                    self.load_head(simd, row, head + self.shape.kv_heads, value);
+                    // SAFETY: `Device` has checked that the page is in the cache and that no other sequence has it.
+                    unsafe { self.cache.write(simd, keys, position % PAGE, key, value) };
+                }
+            });
+        });
+    }
+
+    fn attend_whole(&self, unit: &Unit, out: Sink) {
+        self.with_workspace(unit, |workspace, [mut span, mut all]| {
+            self.load_queries(unit, workspace);
+            let mut spans = self.spans(unit);
+            // Merging into an empty partial changes nothing but the sign of a zero, which the last step drops.
+            self.run_span(unit, spans.next().expect("a row sees itself"), workspace, &mut all);
+            for index in spans {
+                self.run_span(unit, index, workspace, &mut span);
+                all.merge(self.vectors, &span);
+            }
+            self.write_output(unit, &all, out);
+        });
+    }
+
+    fn attend_span(&self, unit: &Unit, index: usize) -> Vec<f32> {
+        self.with_workspace(unit, |workspace, [mut span, _]| {
+            self.load_queries(unit, workspace);
+            self.run_span(unit, index, workspace, &mut span);
+            span.to_vec()
+        })
+    }
+
+    fn merge_spans(&self, unit: &Unit, mut spans: impl Iterator<Item = Vec<f32>>, out: Sink) {
+        let mut first = spans.next().expect("a row sees itself");
+        let mut all = Partials::new(&mut first, self.queries(unit));
+        for mut span in spans {
+            all.merge(self.vectors, &Partials::new(&mut span, self.queries(unit)));
+        }
+        self.write_output(unit, &all, out);
+    }
+
+    fn write_output(&self, unit: &Unit, all: &Partials, out: Sink) {
+        let head_dim = self.shape.head_dim;
+        vectorize!(self.vectors, simd => for (query, output) in all.outputs.chunks_exact(self.width).enumerate() {
+            let row = unit.first_row + query / self.group;
+            let first = (unit.kv_head * self.group + query % self.group) * head_dim;
+            for start in (0..head_dim).step_by(WIDTH) {
+                let y = load(simd, output, start, 0.0) / all.totals[query] + 0.0;
+                // SAFETY: only this unit has these heads of the row.
+                unsafe { out.store(row, first + start, first + head_dim, y) };
+            }
+        });
+    }
+}

@@ -1,0 +1,173 @@
+//! The kernels under matmul and attention: a few rows of operands times a few strips of 16 columns.
+//!
+//! A strip holds one vector of words for each step along the sum: a pair of bf16 operands for each column, or one f32.
+//! Each lane of an accumulator is then one output's own chain, taken in the reference's order, and the shape of the
+//! tile can follow the batch without touching a bit.
+
+#[cfg(target_arch = "x86_64")]
+mod bf16;
+mod hopper;
+mod portable;
+
+#[cfg(target_arch = "x86_64")]
+pub(super) use bf16::has_bf16_dot;
+
+use super::isa::{Isa, Vectors};
+use super::layout::Encoding;
+use super::simd::WIDTH;
+use crate::numerics::{Numerics, Operand, SEGMENT};
+
+/// Operands along the sum in one step of a strip.
+pub(super) const fn depth(operand: Operand) -> usize {
+    if matches!(operand, Operand::Bf16) { 2 } else { 1 }
+}
+
+/// Sixteen columns of the right side.
+#[derive(Clone, Copy)]
+pub(super) struct Strip {
+    pub words: *const u32,
+    /// Memory that will be wanted soon. It is prefetched a little at each step.
+    pub ahead: *const u8,
+}
+
+impl Strip {
+    pub const UNUSED: Self = Self { words: std::ptr::null(), ahead: std::ptr::null() };
+}
+
+/// How a chain meets what the output holds.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Finish {
+    /// The output becomes the chain's sum, plus +0.
+    Store,
+    /// The sum is added to the output.
+    Add,
+    /// The output is multiplied by its row's factor, and the sum added, in one fma.
+    Rescale(*const f32),
+    /// The chain starts from the output. Only `hopper` has chains longer than a segment.
+    Continue,
+}
+
+/// One chain for each of `rows` rows and 16 columns of each of `strips` strips.
+#[derive(Clone, Copy)]
+pub(super) struct Product {
+    /// The first row's operands. Rows lie one segment apart.
+    pub x: *const f32,
+    pub rows: usize,
+    /// The chain passes through `runs` sets of `strips` strips, for `steps` steps in each. Those make whole blocks of
+    /// 16 operands.
+    pub w: *const Strip,
+    pub strips: usize,
+    pub runs: usize,
+    pub steps: usize,
+    /// Bytes to prefetch from each strip's `ahead`.
+    pub ahead: usize,
+    pub out: *mut f32,
+    pub out_stride: usize,
+    pub finish: Finish,
+}
+
+/// A kernel's share of a [`Product`]: `x`, `w`, `out` and the factors start at its own first row and strip.
+#[derive(Clone, Copy)]
+struct Tile {
+    product: Product,
+    /// Where this tile's prefetching starts, and how far it moves at each step.
+    ahead_start: usize,
+    ahead_step: usize,
+}
+
+type Kernel = unsafe fn(&Tile);
+
+/// The kernels for one instruction set, profile and operand type.
+#[derive(Clone)]
+pub(super) struct Dot {
+    pub encoding: Encoding,
+    /// For tiles of 1, 2 and 4 strips, a kernel for each count of rows that fits the registers.
+    kernels: [Vec<Kernel>; 3],
+}
+
+impl Dot {
+    pub fn new(vectors: Vectors, isa: Isa, numerics: Numerics, operand: Operand) -> Self {
+        let kernels = match (numerics, operand, isa) {
+            (Numerics::Hopper, Operand::Bf16, _) => hopper::kernels(vectors),
+            #[cfg(target_arch = "x86_64")]
+            (_, Operand::Bf16, Isa::Avx512Bf16) => {
+                return Self { encoding: Encoding::Paired, kernels: bf16::kernels() };
+            }
+            (_, Operand::Bf16, _) => portable::kernels::<true>(vectors),
+            (_, Operand::F32, _) => portable::kernels::<false>(vectors),
+        };
+        Self { encoding: Encoding::Wide(operand), kernels }
+    }
+
+    /// Computes a product in tiles of near-equal height.
+    ///
+    /// # Safety
+    /// Everything that `product` describes must be readable, and its output this thread's to write.
+    #[inline]
+    pub unsafe fn multiply(&self, product: &Product) {
+        let x_stride = self.encoding.words(SEGMENT);
+        let mut strip = 0;
+        while strip < product.strips {
+            // Wide tiles suit few rows, which would otherwise wait on the latency of each chain.
+            let suits = |level: &usize| {
+                let height = self.kernels[*level].len();
+                strip + (1 << level) <= product.strips && (product.rows <= height || height >= 6)
+            };
+            let level = [2, 1].into_iter().find(suits).unwrap_or(0);
+            let kernels = &self.kernels[level];
+            let tiles = (product.rows as u32).div_ceil(kernels.len() as u32);
+            let ahead_step = (product.ahead as u32).div_ceil(tiles * product.steps as u32) as usize;
+            let (height, taller) = (product.rows as u32 / tiles, product.rows as u32 % tiles);
+            let mut tile = Tile { product: *product, ahead_start: 0, ahead_step };
+            tile.product.w = product.w.wrapping_add(strip);
+            tile.product.out = product.out.wrapping_add(strip * WIDTH);
+            for index in 0..tiles {
+                let rows = (height + u32::from(index < taller)) as usize;
+                tile.product.rows = rows;
+                // SAFETY: the tile lies inside the product, and holding a kernel proves that the CPU can run it.
+                unsafe { kernels[rows - 1](&tile) };
+                tile.product.x = tile.product.x.wrapping_add(rows * x_stride);
+                tile.product.out = tile.product.out.wrapping_add(rows * product.out_stride);
+                if let Finish::Rescale(factors) = &mut tile.product.finish {
+                    *factors = factors.wrapping_add(rows);
+                }
+                tile.ahead_start += ahead_step * product.steps;
+            }
+            strip += 1 << level;
+        }
+    }
+}
+
+/// The kernels `$kernel::<.., ROWS, STRIPS>` for tiles of 1, 2 and 4 strips, with the listed counts of rows.
+macro_rules! table {
+    ($kernel:ident $generics:tt; $($strips:literal: [$($rows:literal)*]),*) => {
+        [$(vec![$(table!(@one $kernel $generics $rows $strips)),*]),*]
+    };
+    (@one $kernel:ident [$($generic:tt),*] $rows:literal $strips:literal) => {
+        $kernel::<$($generic,)* $rows, $strips> as $crate::cpu::dot::Kernel
+    };
+}
+use table;
+
+/// The token of an instruction set, which a kernel's plain function pointer can't carry.
+trait Token: fearless_simd::Simd {
+    /// # Safety
+    /// The CPU must have the instruction set.
+    unsafe fn assume() -> Self;
+}
+
+macro_rules! token {
+    ($arch:literal, $token:ty) => {
+        #[cfg(target_arch = $arch)]
+        impl Token for $token {
+            #[inline(always)]
+            unsafe fn assume() -> Self {
+                // SAFETY: the caller's promise.
+                unsafe { Self::assume_supported() }
+            }
+        }
+    };
+}
+token!("x86_64", fearless_simd::x86::Avx2);
+token!("x86_64", fearless_simd::x86::Avx512);
+token!("aarch64", fearless_simd::aarch64::Neon);

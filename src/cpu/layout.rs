@@ -1,0 +1,156 @@
+//! How tensors lie in memory, and writing to one from many threads.
+//!
+//! Operands are stored segment by segment: all rows' first 256 columns, then all rows' next 256. A kernel then reaches
+//! a dozen rows at constant offsets from one pointer, and reads the tensor front to back.
+
+use std::marker::PhantomData;
+
+use super::simd::*;
+use crate::numerics::{Operand, SEGMENT};
+use crate::ops::Format;
+
+/// The form of the operands that a dot kernel reads from its left side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Encoding {
+    /// One rounded f32 to a word.
+    Wide(Operand),
+    /// Two bf16 to a word, the earlier in the high half, because `vdpbf16ps` takes that half first.
+    Paired,
+}
+
+impl Encoding {
+    pub fn operand(self) -> Operand {
+        if let Self::Wide(operand) = self { operand } else { Operand::Bf16 }
+    }
+
+    /// The words that `cols` operands take.
+    #[inline(always)]
+    pub const fn words(self, cols: usize) -> usize {
+        if matches!(self, Self::Paired) { cols / 2 } else { cols }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Layout {
+    /// Absent for a plain, row-major tensor.
+    pub encoding: Option<Encoding>,
+    pub capacity: usize,
+    pub cols: usize,
+}
+
+impl Layout {
+    /// `bf16` is the encoding of bf16 operands on this instruction set.
+    pub fn new(format: Format, bf16: Encoding, capacity: usize, cols: usize) -> Self {
+        let encoding = match format {
+            Format::Plain => None,
+            Format::Operand(Operand::Bf16) => Some(bf16),
+            Format::Operand(Operand::F32) => Some(Encoding::Wide(Operand::F32)),
+        };
+        Self { encoding, capacity, cols }
+    }
+
+    /// Words in the whole tensor. The padding of operands is zero from the start, and is never written.
+    pub fn words(self) -> usize {
+        self.capacity * self.encoding.map_or(self.cols, |encoding| encoding.words(self.cols.next_multiple_of(SEGMENT)))
+    }
+
+    /// The word that holds an element.
+    #[inline(always)]
+    pub fn offset(self, row: usize, col: usize) -> usize {
+        match self.encoding {
+            None => row * self.cols + col,
+            Some(encoding) => encoding.words((col / SEGMENT * self.capacity + row) * SEGMENT + col % SEGMENT),
+        }
+    }
+
+    /// The 16 values of a row from `col`, a multiple of 16, with zeros past its end.
+    #[inline(always)]
+    pub fn load<S: Simd>(self, simd: S, words: &[f32], row: usize, col: usize) -> f32x16<S> {
+        let offset = self.offset(row, col);
+        match self.encoding {
+            None => load(simd, &words[..(row + 1) * self.cols], offset, 0.0),
+            Some(Encoding::Wide(_)) => load(simd, words, offset, 0.0),
+            Some(Encoding::Paired) => {
+                let [even, odd] = unpair(load(simd, words, offset, 0.0).to_bits());
+                even.zip_low(odd)
+            }
+        }
+    }
+}
+
+/// An output that the tasks of an op write side by side, each to its own elements.
+#[derive(Clone, Copy)]
+pub(super) struct Sink<'a> {
+    words: *mut f32,
+    rows: usize,
+    layout: Layout,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: the methods that touch memory are unsafe, and leave it to their callers to keep threads apart.
+unsafe impl Sync for Sink<'_> {}
+
+impl<'a> Sink<'a> {
+    pub fn new(words: &'a mut [f32], rows: usize, layout: Layout) -> Self {
+        assert!(rows <= layout.capacity && layout.words() <= words.len());
+        Self { words: words.as_mut_ptr(), rows, layout, borrow: PhantomData }
+    }
+
+    pub fn cols(self) -> usize {
+        self.layout.cols
+    }
+
+    #[inline(always)]
+    pub fn address(self, row: usize, col: usize) -> *mut f32 {
+        self.words.wrapping_add(self.layout.offset(row, col))
+    }
+
+    /// Writes `x` to a row from `col` on, stopping before the column `end`, rounded as the format requires.
+    ///
+    /// # Safety
+    /// No other thread may use those elements during the op.
+    #[inline(always)]
+    pub unsafe fn store<S: Simd>(self, row: usize, col: usize, end: usize, x: f32x16<S>) {
+        assert!(row < self.rows && end <= self.layout.cols);
+        let x = round(x, self.layout.encoding.map_or(Operand::F32, Encoding::operand));
+        let address = self.address(row, col);
+        // SAFETY: the elements are in bounds by the assertion, and this thread's by the caller's promise. Aligned
+        // vectors never straddle a segment.
+        unsafe {
+            if col + WIDTH > end || (self.layout.encoding.is_some() && !col.is_multiple_of(WIDTH)) {
+                self.store_lanes(row, col..end, x.to_array());
+            } else if self.layout.encoding == Some(Encoding::Paired) {
+                *address.cast() = pair(x, x).split().0.to_array();
+            } else {
+                *address.cast() = x.to_array();
+            }
+        }
+    }
+
+    /// Adds `x` to a row of a plain tensor from `col` on.
+    ///
+    /// # Safety
+    /// As for [`store`](Self::store).
+    #[inline(always)]
+    pub unsafe fn add<S: Simd>(self, row: usize, col: usize, x: f32x16<S>) {
+        assert!(row < self.rows && col < self.layout.cols && self.layout.encoding.is_none());
+        let len = WIDTH.min(self.layout.cols - col);
+        // SAFETY: the elements are in bounds by the assertion, and this thread's by the caller's promise.
+        let values = unsafe { std::slice::from_raw_parts_mut(self.address(row, col), len) };
+        store(canonical(load(x.simd, values, 0, 0.0) + x), values, 0);
+    }
+
+    #[inline(never)]
+    unsafe fn store_lanes(self, row: usize, cols: std::ops::Range<usize>, lanes: [f32; WIDTH]) {
+        for (col, x) in cols.zip(lanes) {
+            let address = self.address(row, col);
+            // SAFETY: as in `store`. Only the element's own half of a paired word is written.
+            unsafe {
+                match self.layout.encoding {
+                    Some(Encoding::Paired) => *address.cast::<u16>().add(1 - col % 2) = (x.to_bits() >> 16) as u16,
+                    _ => *address = x,
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Matmul. A task is one panel of weights times a band of rows.
+//!
+//! Each block of the panel is expanded once into the first-level cache, and every tile of rows runs over it while the
+//! next block arrives from memory. The same code serves one row and a thousand.
+
+use std::ops::Range;
+
+use super::Cpu;
+use super::dot::{Dot, Finish, Product, Strip, depth};
+use super::isa::vectorize;
+use super::layout::{Layout, Sink};
+use super::memory::{prefetch, with_scratch};
+use super::simd::*;
+use super::weights::{BLOCK_WORDS, PANEL, Packed, STRIPS};
+use crate::numerics::{Order, SEGMENT};
+use crate::ops::{Epilogue, Tensor, Weights};
+
+/// A band's operands should stay in the second-level cache while the panels pass.
+const BAND_BYTES: usize = 384 << 10;
+/// But a band must be tall enough to repay expanding the weights, and its sums should stay small.
+const BAND_ROWS: Range<usize> = 96..264;
+/// The tallest tile. Bands are multiples of it.
+const TILE_ROWS: usize = 12;
+/// How many bytes ahead of its reading a thread prefetches weights.
+const PREFETCH_DISTANCE: usize = 16 << 10;
+
+/// Consecutive rows that meet one group of the weights.
+#[derive(Clone)]
+pub(super) struct Band {
+    pub group: usize,
+    pub rows: Range<usize>,
+}
+
+struct Matmul<'a> {
+    dot: &'a Dot,
+    x: &'a [f32],
+    x_layout: Layout,
+    weights: &'a Packed,
+    segment: usize,
+    epilogue: Epilogue,
+    out: Sink<'a>,
+}
+
+impl Cpu {
+    /// Multiplies each of `groups`, which must not share rows.
+    pub(super) fn multiply(
+        &mut self,
+        x: &Tensor,
+        groups: &[Band],
+        weights: &Weights,
+        epilogue: Epilogue,
+        out: &mut Tensor,
+    ) {
+        let (packed, x_layout) = (weights.data.get::<Packed>(), self.layout(x));
+        let panels = packed.geometry.panels;
+        let bands = self.bands(groups, x_layout, panels);
+        let (vectors, out) = (self.vectors, self.sink(out));
+        let dot = self.dots.of(weights.operand);
+        let matmul = Matmul { dot, x: x.host(), x_layout, weights: packed, segment: self.order.segment, epilogue, out };
+        self.team.run(bands.len() * panels, |task| {
+            let (band, panel) = (&bands[task / panels], task % panels);
+            with_scratch([BLOCK_WORDS, band.rows.len() * PANEL], |[block, sums]| {
+                vectorize!(vectors, simd => {
+                    matmul.sum(simd, band, panel, block, sums);
+                    matmul.finish(simd, band, panel, sums);
+                });
+            });
+        });
+    }
+
+    /// Cuts groups into bands that suit the cache, and finer if the threads would otherwise run out of tasks.
+    fn bands(&self, groups: &[Band], x: Layout, panels: usize) -> Vec<Band> {
+        let row_bytes = 4 * x.encoding.map_or(0, |encoding| encoding.words(x.cols));
+        let for_cache = (BAND_BYTES / row_bytes.max(1)).clamp(BAND_ROWS.start, BAND_ROWS.end);
+        let for_threads = (4 * self.team.threads()).div_ceil((panels * groups.len()).max(1));
+        let cut = |Band { group, rows }: Band| {
+            let count = rows.len().div_ceil(for_cache).max(for_threads);
+            let height = rows.len().div_ceil(count).next_multiple_of(TILE_ROWS).max(TILE_ROWS);
+            rows.clone().step_by(height).map(move |start| Band { group, rows: start..rows.end.min(start + height) })
+        };
+        groups.iter().cloned().flat_map(cut).collect()
+    }
+}
+
+impl Matmul<'_> {
+    /// Sets `sums` to the dots of a band's rows with a panel's outputs.
+    #[inline(always)]
+    fn sum<S: Simd>(&self, simd: S, band: &Band, panel: usize, scratch: &mut [f32], sums: &mut [f32]) {
+        let (weights, rows) = (self.weights, band.rows.len());
+        let depth = depth(self.dot.encoding.operand());
+        let piece = self.segment.min(SEGMENT);
+        assert!(band.rows.end <= self.x_layout.capacity && self.x_layout.words() <= self.x.len());
+        let mut finish = Finish::Store;
+        for block in weights.geometry.blocks(band.group * weights.geometry.panels + panel) {
+            // With few rows, expanding takes a good part of the time, and memory mustn't stand idle during it.
+            let bytes = 4 * block.words.len();
+            let while_expanding = if weights.is_compact() && rows <= 8 { bytes / 3 } else { 0 };
+            let words = weights.strips(simd, &block, scratch, PREFETCH_DISTANCE..PREFETCH_DISTANCE + while_expanding);
+            let ahead =
+                weights.address(block.words.start).cast::<u8>().wrapping_add(PREFETCH_DISTANCE + while_expanding);
+            let ahead_bytes = (bytes - while_expanding) / STRIPS;
+
+            for start in (0..block.inputs.len()).step_by(piece) {
+                let strips: [Strip; STRIPS] = std::array::from_fn(|strip| Strip {
+                    words: &raw const words[(strip * block.steps + start / depth) * WIDTH],
+                    ahead: ahead.wrapping_add(strip * ahead_bytes),
+                });
+                let product = Product {
+                    x: self.x[self.x_layout.offset(band.rows.start, block.inputs.start + start)..].as_ptr(),
+                    rows,
+                    w: strips.as_ptr(),
+                    strips: STRIPS,
+                    runs: 1,
+                    steps: piece.min(block.inputs.len() - start) / depth,
+                    ahead: ahead_bytes,
+                    out: sums.as_mut_ptr(),
+                    out_stride: PANEL,
+                    finish,
+                };
+                // SAFETY: the rows are in `x`, which is padded to whole segments; the steps are in the block; and
+                // `sums` has a panel for each row.
+                unsafe { self.dot.multiply(&product) };
+                finish = if self.segment == Order::UNCUT { Finish::Continue } else { Finish::Add };
+            }
+        }
+        if finish == Finish::Store {
+            sums.fill(0.0);
+        }
+    }
+
+    /// Adds the bias and runs the epilogue.
+    #[inline(always)]
+    fn finish<S: Simd>(&self, simd: S, band: &Band, panel: usize, sums: &[f32]) {
+        let (out, cols) = (self.out, self.out.cols());
+        let bias = self.weights.bias.as_ref().map(|bias| &bias[band.group * self.weights.geometry.panels + panel]);
+        for (row, sums) in band.rows.clone().zip(sums.as_chunks::<PANEL>().0) {
+            let mut y = [load(simd, sums, 0, 0.0), load(simd, sums, WIDTH, 0.0)];
+            if let Some(bias) = bias {
+                y = [y[0] + load(simd, bias, 0, 0.0), y[1] + load(simd, bias, WIDTH, 0.0)];
+            }
+            // SAFETY: only this task has these rows and this panel.
+            unsafe {
+                if self.epilogue == Epilogue::SwiGlu {
+                    out.store(row, panel * WIDTH, cols, silu(y[0]) * y[1]);
+                    continue;
+                }
+                for (col, y) in (panel * PANEL..cols).step_by(WIDTH).zip(y) {
+                    // The next panel's outputs are likely this thread's too, and rows lie too far apart for the
+                    // hardware to foresee them.
+                    prefetch(out.address(row, col + PANEL));
+                    match self.epilogue {
+                        Epilogue::Add => out.add(row, col, y),
+                        Epilogue::Gelu => out.store(row, col, cols, gelu(y)),
+                        _ => out.store(row, col, cols, y),
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Memory for weights, the cache and each thread's scratch work.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::{Error, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
+/// Small matrices share mappings of this size, so that rounding to huge pages wastes little.
+const ARENA: usize = 32 << 20;
+
+/// Zeroed 32-bit words that start on a cache line, on huge pages where the system has them. Pages that are never
+/// written take no memory.
+pub(super) struct Region {
+    mapping: Arc<MmapRaw>,
+    offset: usize,
+}
+
+impl Region {
+    pub fn new(words: usize, what: &'static str) -> Result<Self> {
+        let bytes = words * 4;
+        let mapping = MmapMut::map_anon(bytes + HUGE_PAGE).map_err(|_| Error::OutOfMemory { what, bytes })?;
+        // Only a hint: without huge pages the kernels are a little slower.
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise(memmap2::Advice::HugePage);
+        Ok(Self { offset: mapping.as_ptr().align_offset(HUGE_PAGE), mapping: Arc::new(mapping.into()) })
+    }
+
+    pub fn as_ptr(&self) -> *mut u32 {
+        self.mapping.as_mut_ptr().wrapping_add(self.offset).cast()
+    }
+}
+
+/// Cuts regions from shared mappings. A mapping is freed with the last of its regions.
+#[derive(Default)]
+pub(super) struct Arena {
+    /// The unused end of the newest mapping.
+    rest: Option<Region>,
+}
+
+impl Arena {
+    pub fn take(&mut self, words: usize, what: &'static str) -> Result<Region> {
+        let bytes = (words * 4).next_multiple_of(64);
+        if bytes > ARENA / 4 {
+            return Region::new(words, what);
+        }
+        let rest = match self.rest.take().filter(|rest| rest.offset + bytes <= rest.mapping.len()) {
+            Some(rest) => rest,
+            None => Region::new(ARENA / 4, what)?,
+        };
+        self.rest = Some(Region { mapping: Arc::clone(&rest.mapping), offset: rest.offset + bytes });
+        Ok(rest)
+    }
+}
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Line([f32; 16]);
+
+/// Lends this thread's scratch memory as slices of the given lengths. Each starts on a cache line and holds whatever
+/// was left there.
+pub(super) fn with_scratch<const N: usize, T>(lengths: [usize; N], work: impl FnOnce([&mut [f32]; N]) -> T) -> T {
+    thread_local!(static SCRATCH: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) });
+    SCRATCH.with_borrow_mut(|scratch| {
+        let lines = lengths.iter().map(|len| len.div_ceil(16)).sum();
+        if scratch.len() < lines {
+            *scratch = bytemuck::zeroed_vec(lines);
+        }
+        let mut rest: &mut [f32] = bytemuck::cast_slice_mut(scratch);
+        work(
+            lengths
+                .map(|len| &mut rest.split_off_mut(..len.next_multiple_of(16)).expect("it was sized for all")[..len]),
+        )
+    })
+}
+
+/// Starts to bring a cache line closer. Any address will do.
+#[inline(always)]
+pub(super) fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch never faults and changes nothing that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}

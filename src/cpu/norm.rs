@@ -1,0 +1,43 @@
+//! RMSNorm and LayerNorm.
+
+use super::Cpu;
+use super::isa::vectorize;
+use super::reduce::{sum, sum_with};
+use super::simd::*;
+use crate::ops::{Norm, Tensor};
+
+/// 1 / sqrt(mean((x - centre)^2) + epsilon). Subtracting a centre of 0 changes no bit.
+#[inline(always)]
+pub(super) fn inverse_rms<S: Simd>(simd: S, x: &[f32], centre: f32, epsilon: f32) -> f32 {
+    let squares = sum_with(
+        simd,
+        x,
+        centre,
+        #[inline(always)]
+        |lanes, x| (x - centre).mul_add_precise(x - centre, lanes),
+    );
+    1.0 / (squares / x.len() as f32 + epsilon).sqrt()
+}
+
+impl Cpu {
+    pub(super) fn normalise(&mut self, x: &Tensor, norm: Norm, out: &mut Tensor) {
+        let (vectors, cols, out) = (self.vectors, x.shape.cols, self.sink(out));
+        let (gain, bias) = (norm.gain.row(0), norm.bias.map(|bias| bias.row(0)));
+        self.team.for_rows(x.shape.rows, cols, |rows| {
+            vectorize!(vectors, simd => for row in rows {
+                let x = x.row(row);
+                let centre = if bias.is_some() { sum(simd, x) / cols as f32 } else { 0.0 };
+                let scale = inverse_rms(simd, x, centre, norm.epsilon);
+                for col in (0..cols).step_by(WIDTH) {
+                    let (scaled, gain) = ((load(simd, x, col, 0.0) - centre) * scale, load(simd, gain, col, 0.0));
+                    let y = match bias {
+                        None => scaled * gain,
+                        Some(bias) => scaled.mul_add_precise(gain, load(simd, bias, col, 0.0)),
+                    };
+                    // SAFETY: only this task has the row.
+                    unsafe { out.store(row, col, cols, y) };
+                }
+            });
+        });
+    }
+}

@@ -1,0 +1,184 @@
+//! Sixteen lanes at a time: loads and stores, and the vector forms of `numerics`.
+//!
+//! Every kernel uses 16 lanes, whatever the width of the registers, so one source serves each instruction set.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+pub(super) use fearless_simd::prelude::*;
+pub(super) use fearless_simd::{f32x16, i32x16, mask32x16, u32x16};
+
+use crate::numerics::math::{
+    EXP_HIGHEST, EXP_LOWEST, EXP_POLYNOMIAL, EXP2_LOWEST, EXP2_POLYNOMIAL, GELU_POLYNOMIAL, LN_2_REST, ROUNDER,
+};
+use crate::numerics::{CANONICAL_NAN, OPERAND_FLOOR, Operand};
+
+/// Lanes in a vector.
+pub(super) const WIDTH: usize = 16;
+/// The upper half of a word, where a bf16 lies in its f32.
+pub(super) const HIGH_HALF: u32 = 0xffff_0000;
+
+#[inline(always)]
+pub(super) fn splat<S: Simd>(simd: S, x: f32) -> f32x16<S> {
+    f32x16::splat(simd, x)
+}
+
+/// The 16 values from `start` on, with `padding` in the lanes past the end of the slice.
+#[inline(always)]
+pub(super) fn load<S: Simd>(simd: S, values: &[f32], start: usize, padding: f32) -> f32x16<S> {
+    #[inline(never)]
+    fn padded(rest: &[f32], padding: f32) -> [f32; WIDTH] {
+        let mut lanes = [padding; WIDTH];
+        lanes[..rest.len()].copy_from_slice(rest);
+        lanes
+    }
+    match values[start..].first_chunk() {
+        Some(lanes) => f32x16::load_array_ref(simd, lanes),
+        None => f32x16::load_array(simd, padded(&values[start..], padding)),
+    }
+}
+
+/// Stores the lanes that fit, from `start` on.
+#[inline(always)]
+pub(super) fn store<S: Simd>(x: f32x16<S>, values: &mut [f32], start: usize) {
+    let rest = &mut values[start..];
+    match rest.first_chunk_mut() {
+        Some(lanes) => x.store_array(lanes),
+        None => rest.copy_from_slice(&x.to_array()[..rest.len()]),
+    }
+}
+
+/// # Safety
+/// Sixteen words at `address` must be readable.
+#[inline(always)]
+pub(super) unsafe fn read<S: Simd>(simd: S, address: *const u32) -> u32x16<S> {
+    // SAFETY: the caller's promise.
+    u32x16::load_array(simd, unsafe { *address.cast() })
+}
+
+/// # Safety
+/// Sixteen words at `address` must be this thread's to write.
+#[inline(always)]
+pub(super) unsafe fn write<S: Simd>(words: u32x16<S>, address: *mut u32) {
+    // SAFETY: the caller's promise.
+    unsafe { *address.cast() = words.to_array() };
+}
+
+/// `first`, `first + 1` and so on.
+#[inline(always)]
+pub(super) fn count_from<S: Simd>(simd: S, first: usize) -> i32x16<S> {
+    i32x16::load_array(simd, [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]) + first as i32
+}
+
+/// The indices of the set lanes, for a vector that starts at `first`.
+#[inline(always)]
+pub(super) fn set_lanes<S: Simd>(mask: mask32x16<S>, first: usize) -> impl Iterator<Item = usize> {
+    let mut bits = mask.to_bitmask();
+    std::iter::from_fn(move || {
+        let lane = (bits != 0).then_some(first + bits.trailing_zeros() as usize);
+        bits &= bits.wrapping_sub(1);
+        lane
+    })
+}
+
+/// Adds the lanes by halving: lane i takes lane i + 8, then i + 4, and so on.
+#[inline(always)]
+pub(super) fn fold<S: Simd>(x: f32x16<S>) -> f32 {
+    let (low, high) = x.split();
+    let (low, high) = (low + high).split();
+    let [a, b, c, d] = (low + high).to_array();
+    (a + c) + (b + d)
+}
+
+/// Swaps rows and columns.
+#[inline(always)]
+pub(super) fn transpose<S: Simd>(rows: &mut [u32x16<S>; WIDTH]) {
+    for _ in 0..WIDTH.ilog2() {
+        let old = *rows;
+        for i in 0..WIDTH / 2 {
+            (rows[2 * i], rows[2 * i + 1]) = old[i].interleave(old[i + WIDTH / 2]);
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn canonical<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    x.simd_eq(x).select(x, splat(x.simd, CANONICAL_NAN))
+}
+
+/// Rounds to the nearest bf16, ties to even. A NaN survives if the low half of its payload is zero.
+#[inline(always)]
+fn nearest_bf16<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    let bits = x.to_bits();
+    f32x16::from_bits((bits + 0x7fff + ((bits >> 16) & 1)) & HIGH_HALF)
+}
+
+/// [`Operand::round`].
+#[inline(always)]
+pub(super) fn round<S: Simd>(x: f32x16<S>, operand: Operand) -> f32x16<S> {
+    if operand == Operand::F32 {
+        return canonical(x);
+    }
+    let rounded = nearest_bf16(canonical(x));
+    rounded.abs().simd_lt(OPERAND_FLOOR).select(splat(x.simd, 0.0), rounded)
+}
+
+/// Packs 32 bf16 values two to a word, the earlier of each pair in the high half.
+#[inline(always)]
+pub(super) fn pair<S: Simd>(first: f32x16<S>, second: f32x16<S>) -> u32x16<S> {
+    let (even, odd) = first.to_bits().deinterleave(second.to_bits());
+    even | (odd >> 16)
+}
+
+/// The earlier and the later value of each pair.
+#[inline(always)]
+pub(super) fn unpair<S: Simd>(pairs: u32x16<S>) -> [f32x16<S>; 2] {
+    [f32x16::from_bits(pairs & HIGH_HALF), f32x16::from_bits(pairs << 16)]
+}
+
+#[inline(always)]
+fn horner<S: Simd>(coefficients: &[f32], x: f32x16<S>) -> f32x16<S> {
+    let mut sum = splat(x.simd, coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = sum.mul_add_precise(x, coefficient);
+    }
+    sum
+}
+
+/// [`math::exp`](crate::numerics::math::exp), for x that is NaN or no more than `EXP_HIGHEST`.
+#[inline(always)]
+pub(super) fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    let shifted = x.mul_add_precise(LOG2_E, ROUNDER);
+    let n = shifted - ROUNDER;
+    let r = n.mul_add_precise(-LN_2_REST, n.mul_add_precise(-LN_2, x));
+    let scaled = f32x16::from_bits(horner(&EXP_POLYNOMIAL, r).to_bits() + (shifted.to_bits() << 23));
+    x.simd_ge(EXP_LOWEST).select(scaled, x.simd_eq(x).select(splat(x.simd, 0.0), x))
+}
+
+/// x / (1 + e^y).
+#[inline(always)]
+fn gate<S: Simd>(x: f32x16<S>, y: f32x16<S>) -> f32x16<S> {
+    x / y.simd_gt(EXP_HIGHEST).select(splat(x.simd, f32::INFINITY), exp(y) + 1.0)
+}
+
+#[inline(always)]
+pub(super) fn silu<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    gate(x, -x)
+}
+
+#[inline(always)]
+pub(super) fn gelu<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    gate(x, x * horner(&GELU_POLYNOMIAL, x * x))
+}
+
+/// [`math::attention_weight`](crate::numerics::math::attention_weight). Any NaN comes from canonical operands.
+#[inline(always)]
+pub(super) fn attention_weight<S: Simd>(t: f32x16<S>, operand: Operand) -> f32x16<S> {
+    if operand == Operand::F32 {
+        return exp(t * LN_2);
+    }
+    // The extra 127 makes the low bits of the sum an exponent field. It also makes ties round to odd, so the integer
+    // itself comes from a sum without it.
+    let n = (t + ROUNDER) - ROUNDER;
+    let power = f32x16::from_bits((n + (ROUNDER + 127.0)).to_bits() << 23);
+    t.simd_lt(EXP2_LOWEST).select(splat(t.simd, 0.0), nearest_bf16(horner(&EXP2_POLYNOMIAL, t - n) * power))
+}
