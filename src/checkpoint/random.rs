@@ -1,0 +1,117 @@
+//! Seeded random checkpoints in the shapes of real models, for benchmarks and for machines with no network.
+
+use rayon::prelude::*;
+use serde_json::{Value, json};
+
+use crate::{Error, Result};
+
+pub(super) const PREFIX: &str = "random:";
+/// The names of the random models.
+pub const RANDOM_MODELS: [&str; 5] =
+    ["random:tiny", "random:qwen3-0.6b", "random:qwen3-8b", "random:llama-3.2-1b", "random:qwen3-30b-a3b-cut"];
+
+const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
+                        {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+pub(super) fn config(name: &str) -> Result<Value> {
+    let qwen3 = |layers: u32, hidden: u32, intermediate: u32, heads: u32, tied: bool| {
+        json!({
+            "model_type": "qwen3", "vocab_size": 151_936, "max_position_embeddings": 40_960, "rope_theta": 1e6,
+            "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": intermediate, "head_dim": 128,
+            "num_attention_heads": heads, "num_key_value_heads": 8, "tie_word_embeddings": tied, "eos_token_id": 258,
+        })
+    };
+    let with = |mut config: Value, changes: Value| {
+        changes.as_object().into_iter().flatten().for_each(|(key, value)| config[key] = value.clone());
+        config
+    };
+    Ok(match name.trim_start_matches(PREFIX) {
+        "tiny" => {
+            with(qwen3(2, 128, 384, 4, true), json!({"vocab_size": 259, "head_dim": 32, "num_key_value_heads": 2}))
+        }
+        "qwen3-0.6b" => qwen3(28, 1024, 3072, 16, true),
+        "qwen3-8b" => qwen3(36, 4096, 12_288, 32, false),
+        "qwen3-30b-a3b-cut" => with(
+            qwen3(4, 2048, 6144, 32, false),
+            json!({
+                "model_type": "qwen3_moe", "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
+                "moe_intermediate_size": 768, "norm_topk_prob": true,
+            }),
+        ),
+        "llama-3.2-1b" => with(
+            qwen3(16, 2048, 8192, 32, true),
+            json!({
+                "model_type": "llama", "vocab_size": 128_256, "max_position_embeddings": 131_072, "head_dim": 64,
+                "rms_norm_eps": 1e-5, "rope_theta": 5e5,
+                "rope_scaling": {
+                    "rope_type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4,
+                    "original_max_position_embeddings": 8192,
+                },
+            }),
+        ),
+        _ => return Err(Error::Model(format!("there is no {name:?}; these exist: {}", RANDOM_MODELS.join(", ")))),
+    })
+}
+
+/// The text of one of a random model's files.
+pub(super) fn text(config: &Value, file: &str) -> Option<String> {
+    match file {
+        super::CONFIG => Some(config.to_string()),
+        super::TOKENIZER => Some(tokenizer().to_string()),
+        super::TEMPLATE => Some(TEMPLATE.into()),
+        _ => None,
+    }
+}
+
+/// Token i is the byte i, and three special tokens follow.
+fn tokenizer() -> Value {
+    let vocab: serde_json::Map<_, _> = byte_alphabet().zip(0..).map(|(c, id)| (c.to_string(), json!(id))).collect();
+    let special = |(id, content): (u32, &str)| {
+        json!({
+            "id": id, "content": content, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        })
+    };
+    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true});
+    json!({
+        "version": "1.0",
+        "added_tokens": (256..).zip(["<|endoftext|>", "<|im_start|>", "<|im_end|>"]).map(special).collect::<Value>(),
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    })
+}
+
+/// The character that stands for each byte in a byte-level vocabulary.
+pub(crate) fn byte_alphabet() -> impl Iterator<Item = char> {
+    let mut stand_ins = '\u{100}'..;
+    (0..=u8::MAX).filter_map(move |byte| match byte {
+        b'!'..=b'~' | 0xa1..=0xac | 0xae.. => Some(char::from(byte)),
+        _ => stand_ins.next(),
+    })
+}
+
+/// Part of a bf16 tensor, four numbers to a word. Vectors are ones. A matrix is uniform, and scaled to keep the
+/// variance of what it multiplies.
+pub(super) fn words(seed: u64, shape: &[usize], first: usize, count: usize) -> Vec<u64> {
+    const CHUNK: usize = 1 << 14;
+    let &[_, cols] = shape else { return vec![0x3f80_3f80_3f80_3f80; count] };
+    let scale = (3.0 / cols as f32).sqrt() / 32_768.0;
+    let mut words = vec![0; count];
+    words.par_chunks_mut(CHUNK).enumerate().for_each(|(chunk, words)| {
+        for (word, index) in words.iter_mut().zip((first + chunk * CHUNK) as u64..) {
+            *word = split_mix(seed << 40 | index);
+        }
+        for number in bytemuck::cast_slice_mut::<u64, i16>(words) {
+            *number = ((f32::from(*number) * scale).to_bits() >> 16) as i16;
+        }
+    });
+    words
+}
+
+fn split_mix(counter: u64) -> u64 {
+    let x = counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}

@@ -1,0 +1,114 @@
+//! Where a checkpoint's files come from: a folder, the hub or a seed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::{OpenOptions, random};
+use crate::{Error, Result};
+
+const ONLY_SAFETENSORS: &str = "only a folder with config.json and bf16, f16 or f32 safetensors is supported";
+
+pub(super) enum Source {
+    Folder(PathBuf),
+    #[cfg(feature = "hub")]
+    Hub(super::hub::Snapshot),
+    Random(serde_json::Value),
+}
+
+impl Source {
+    pub fn open(name: &str, options: &OpenOptions) -> Result<Self> {
+        let path = Path::new(name);
+        let local = if name.starts_with(random::PREFIX) {
+            Self::Random(random::config(name)?)
+        } else if path.is_dir() {
+            Self::Folder(path.into())
+        } else if path.exists() {
+            let kind = foreign_format(name).unwrap_or("a single");
+            return Err(Error::Model(format!("{name:?} is {kind} file; {ONLY_SAFETENSORS}")));
+        } else {
+            return Self::remote(name, options);
+        };
+        match &options.revision {
+            Some(_) => Err(Error::Model(format!("a revision applies only to a model on the hub, not to {name:?}"))),
+            None => Ok(local),
+        }
+    }
+
+    #[cfg(feature = "hub")]
+    fn remote(name: &str, options: &OpenOptions) -> Result<Self> {
+        super::hub::Snapshot::open(name, options).map(Self::Hub)
+    }
+
+    #[cfg(not(feature = "hub"))]
+    fn remote(name: &str, _: &OpenOptions) -> Result<Self> {
+        Err(Error::Model(format!("there is no model folder {name:?}, and this build has no hub client")))
+    }
+
+    /// The commit of a model from the hub.
+    pub fn revision(&self) -> Option<&str> {
+        match self {
+            #[cfg(feature = "hub")]
+            Self::Hub(snapshot) => Some(&snapshot.commit),
+            _ => None,
+        }
+    }
+
+    fn folder(&self) -> Option<&Path> {
+        match self {
+            Self::Folder(folder) => Some(folder),
+            #[cfg(feature = "hub")]
+            Self::Hub(snapshot) => Some(&snapshot.folder),
+            Self::Random(_) => None,
+        }
+    }
+
+    pub fn has_locally(&self, file: &str) -> bool {
+        self.folder().is_some_and(|folder| folder.join(file).is_file())
+    }
+
+    /// Where a file is, once it is downloaded; `None` if the model has no such file.
+    pub fn path(&self, file: &str) -> Result<Option<PathBuf>> {
+        match self {
+            _ if self.has_locally(file) => Ok(self.folder().map(|folder| folder.join(file))),
+            #[cfg(feature = "hub")]
+            Self::Hub(snapshot) => snapshot.download(file),
+            _ => Ok(None),
+        }
+    }
+
+    /// A text file, without what an editor or a Git checkout may have added: a byte-order mark and CRLF line ends.
+    pub fn text(&self, file: &str) -> Result<Option<String>> {
+        if let Self::Random(config) = self {
+            return Ok(random::text(config, file));
+        }
+        let Some(path) = self.path(file)? else { return Ok(None) };
+        let text = fs::read_to_string(&path).map_err(|e| Error::Model(format!("can't read {}: {e}", path.display())))?;
+        Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")))
+    }
+
+    /// The error for a file that the model must have.
+    pub fn lacks(&self, file: &str) -> Error {
+        let (place, names): (String, Vec<String>) = match self {
+            #[cfg(feature = "hub")]
+            Self::Hub(snapshot) => (snapshot.describe(), snapshot.list()),
+            _ => {
+                let folder = self.folder().unwrap_or(Path::new(""));
+                let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+                (folder.display().to_string(), entries.map(|entry| entry.file_name().display().to_string()).collect())
+            }
+        };
+        let foreign = names.iter().filter_map(|name| Some((name, foreign_format(name)?))).min();
+        Error::Model(match foreign.filter(|_| file != super::TOKENIZER) {
+            Some((name, kind)) => format!("{place} has no {file}, and {name:?} is {kind} file; {ONLY_SAFETENSORS}"),
+            None => format!("{place} has no {file}"),
+        })
+    }
+}
+
+fn foreign_format(name: &str) -> Option<&'static str> {
+    match Path::new(name).extension()?.to_str()? {
+        "gguf" => Some("a GGUF"),
+        "bin" | "pt" | "pth" | "ckpt" | "pkl" if !name.contains("training_args") => Some("a pickle"),
+        _ => None,
+    }
+}

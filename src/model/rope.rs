@@ -1,0 +1,58 @@
+//! RoPE's cosines and sines. `docs/models.md` gives the recipe; the order of every operation here is part of it.
+
+use std::f64::consts::TAU;
+
+use crate::checkpoint::rope::{Rope, Scaling};
+use crate::numerics::tables::{cos_sin, exp, ln};
+
+/// The rotations of the positions reached so far.
+pub(super) struct RopeTable {
+    frequencies: Vec<f64>,
+    magnitude: f64,
+    /// For each position, its cosines and then its sines.
+    rows: Vec<f32>,
+}
+
+impl RopeTable {
+    pub fn new(rope: Rope, head_dim: usize) -> Self {
+        let frequencies = (0..head_dim / 2).map(|pair| frequency(rope, head_dim as f64, pair as f64)).collect();
+        let magnitude = if let Scaling::Yarn { magnitude, .. } = rope.scaling { magnitude } else { 1.0 };
+        Self { frequencies, magnitude, rows: Vec::new() }
+    }
+
+    /// The rows of the positions from `start` up to `end`.
+    pub fn rows(&mut self, start: usize, end: usize) -> &[f32] {
+        let half = self.frequencies.len();
+        let known = self.rows.len() / (2 * half);
+        self.rows.resize(end.max(known) * 2 * half, 0.0);
+        for (row, position) in self.rows[known * 2 * half..].chunks_exact_mut(2 * half).zip(known..) {
+            let (cosines, sines) = row.split_at_mut(half);
+            for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(&self.frequencies) {
+                let (cos, sin) = cos_sin(position as f64 * frequency);
+                (*cosine, *sine) = ((cos * self.magnitude) as f32, (sin * self.magnitude) as f32);
+            }
+        }
+        &self.rows[start * 2 * half..end * 2 * half]
+    }
+}
+
+/// Radians for each position, of one pair of a head's elements.
+fn frequency(Rope { theta, scaling }: Rope, head_dim: f64, pair: f64) -> f64 {
+    let plain = exp(-(2.0 * pair / head_dim) * ln(theta));
+    let blend = |factor: f64, kept: f64| (1.0 - kept) * (plain / factor) + kept * plain;
+    match scaling {
+        Scaling::None => plain,
+        Scaling::Linear { factor } => plain / factor,
+        Scaling::Llama3 { factor, original, low, high } => {
+            blend(factor, ((original * plain / TAU - low) / (high - low)).clamp(0.0, 1.0))
+        }
+        Scaling::Yarn { factor, original, beta_fast, beta_slow, truncate, .. } => {
+            let pair_with = |turns: f64| head_dim * ln(original / (turns * TAU)) / (2.0 * ln(theta));
+            let (low, high) = (pair_with(beta_fast), pair_with(beta_slow));
+            let (low, high) = if truncate { (low.floor(), high.ceil()) } else { (low, high) };
+            let (low, high) = (low.max(0.0), high.min(head_dim - 1.0));
+            let width = if high == low { 0.001 } else { high - low };
+            blend(factor, 1.0 - ((pair - low) / width).clamp(0.0, 1.0))
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Checkpoints, the decoder and text.
+#![cfg(feature = "engine")]
+
+mod accuracy;
+mod support;
