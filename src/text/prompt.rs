@@ -1,0 +1,79 @@
+//! The three forms of a prompt.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::{Error, Result};
+
+/// What a model is given. [`Tokenizer::encode_prompt`](super::Tokenizer::encode_prompt) turns it into ids.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Prompt {
+    /// Text to continue, with no chat template.
+    Text(String),
+    /// A conversation, for the model's chat template.
+    Chat(Chat),
+    /// The ids themselves.
+    TokenIds(Vec<u32>),
+}
+
+/// Everything that a chat template is given, apart from the model's special tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Chat {
+    /// Objects with a `role` and a `content`, as the OpenAI protocol has them.
+    pub messages: Vec<Value>,
+    /// Further variables of the template, such as `enable_thinking`, `tools` or `add_generation_prompt`.
+    pub arguments: Map<String, Value>,
+    /// The day that the template takes for today, as `YYYY-MM-DD`. A clock would change the prompt daily.
+    pub date: String,
+}
+
+impl Chat {
+    /// The default of [`date`](Self::date). It is the day that Llama 3's templates assume when they have no clock.
+    pub const DATE: &str = "2024-07-26";
+
+    /// These messages, with no arguments.
+    pub fn new(messages: Vec<Value>) -> Self {
+        Self { messages, arguments: Map::new(), date: Self::DATE.into() }
+    }
+
+    /// One message from the user.
+    pub fn user(content: &str) -> Self {
+        Self::new(vec![json!({"role": "user", "content": content})])
+    }
+
+    /// Puts a system message first, unless there is one.
+    #[must_use]
+    pub fn with_system(mut self, content: &str) -> Self {
+        if self.messages.first().is_none_or(|first| first["role"] != "system") {
+            self.messages.insert(0, json!({"role": "system", "content": content}));
+        }
+        self
+    }
+
+    /// The messages as templates expect them: each content is one string.
+    pub(super) fn plain_messages(&self) -> Result<Vec<Value>> {
+        if self.messages.is_empty() {
+            return Err(Error::Request("the prompt is empty: there are no messages".into()));
+        }
+        let plain = |(message, number): (&Value, usize)| {
+            let refuse = |problem| Error::Request(format!("message {number} {problem}"));
+            if !message["role"].is_string() {
+                return Err(refuse("has no role"));
+            }
+            let mut message = message.clone();
+            match &message["content"] {
+                Value::String(_) => {}
+                Value::Null if message["tool_calls"].is_array() => {}
+                Value::Array(parts) => {
+                    let texts: Option<Vec<&str>> = parts.iter().map(|part| part["text"].as_str()).collect();
+                    message["content"] = texts.ok_or_else(|| refuse("has a part that isn't text"))?.join("\n").into();
+                }
+                _ => return Err(refuse("needs text as its content")),
+            }
+            Ok(message)
+        };
+        self.messages.iter().zip(1..).map(plain).collect()
+    }
+}

@@ -1,0 +1,107 @@
+//! Chat templates, in the environment that transformers gives them.
+
+use std::sync::OnceLock;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, ErrorKind};
+use serde_json::{Map, Value, json};
+
+use super::Chat;
+use super::date::Date;
+use crate::checkpoint::{self, Checkpoint, Fields};
+use crate::numerics::digest::Digest;
+use crate::{Error, Result};
+
+const SETTINGS: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+const NAME: &str = "the template";
+
+// A unit of fuel pays for one instruction or 64 bytes, so it bounds both time and memory.
+const BASE_FUEL: usize = 1 << 20;
+const FUEL_PER_MESSAGE: usize = 1000;
+const MAX_FUEL: usize = 1 << 23;
+
+pub(super) struct Template {
+    source: Option<String>,
+    special_tokens: Map<String, Value>,
+    /// Compiled at first use, so that a template with a fault doesn't stand in the way of raw prompts.
+    compiled: OnceLock<Result<Environment<'static>>>,
+}
+
+impl Template {
+    pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
+        let settings = Fields::parse(SETTINGS, checkpoint.optional_text(SETTINGS)?.as_deref().unwrap_or("{}"))?;
+        let embedded = settings.value("chat_template").and_then(|template| match template {
+            Value::Array(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
+            _ => template.as_str(),
+        });
+        let special = |name: &str| {
+            let token = settings.value(name)?;
+            Some((name.to_owned(), token.as_str().or(token["content"].as_str())?.into()))
+        };
+        Ok(Self {
+            source: checkpoint.optional_text(checkpoint::TEMPLATE)?.or(embedded.map(String::from)),
+            special_tokens: SPECIAL_TOKENS.into_iter().filter_map(special).collect(),
+            compiled: OnceLock::new(),
+        })
+    }
+
+    pub fn exists(&self) -> bool {
+        self.source.is_some()
+    }
+
+    pub fn special_token(&self, name: &str) -> Option<&str> {
+        self.special_tokens.get(name)?.as_str()
+    }
+
+    /// The hash of the source, followed by a NUL and the text of each special token.
+    pub fn digest(&self) -> Option<Digest> {
+        let tokens = SPECIAL_TOKENS.map(|name| self.special_token(name).unwrap_or_default());
+        Some(checkpoint::digest_of(&format!("{}\0{}", self.source.as_ref()?, tokens.join("\0"))))
+    }
+
+    pub fn render(&self, chat: &Chat) -> Result<String> {
+        let missing = || Error::Request("this model has no chat template; give it raw text or token ids".into());
+        let source = self.source.as_ref().ok_or_else(missing)?;
+        let mut environment = self.compiled.get_or_init(|| compile(source)).clone()?;
+        let date = Date::parse(&chat.date)?;
+        environment.add_function("strftime_now", move |format: &str| {
+            date.format(format).ok_or_else(|| failure(format!("the date format {format:?} is not supported")))
+        });
+
+        let mut variables = json!({"add_generation_prompt": true, "tools": null, "documents": null});
+        for (name, value) in self.special_tokens.iter().chain(&chat.arguments) {
+            variables[name] = value.clone();
+        }
+        variables["messages"] = chat.plain_messages()?.into();
+        let fuel = BASE_FUEL + FUEL_PER_MESSAGE * chat.messages.len() + variables.to_string().len();
+        environment.set_fuel(Some(fuel.min(MAX_FUEL) as u64));
+
+        let rendered = environment.get_template(NAME).and_then(|template| template.render(Serde(&variables)));
+        rendered.map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => Error::Request("the chat template takes too much time or memory".into()),
+            _ => Error::Request(format!("the chat template failed: {}", error.to_string().replace('\n', " "))),
+        })
+    }
+}
+
+fn compile(source: &str) -> Result<Environment<'static>> {
+    let damaged = |error| Error::Model(format!("the chat template can't be read: {error}"));
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(damaged)?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_debug(false);
+    // Deep enough for any real template, and shallow enough for a worker thread's stack.
+    environment.set_recursion_limit(100);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", super::tojson::tojson);
+    environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
+    environment.add_template_owned(NAME, source.to_owned()).map_err(damaged)?;
+    Ok(environment)
+}
+
+fn failure(message: String) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, message)
+}
