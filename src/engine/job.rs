@@ -1,0 +1,219 @@
+//! One request in progress: which rows it needs next, and what it makes of their logits.
+//!
+//! The row at position p takes `tokens[p]` and gives the logits for position p + 1.
+
+use super::draft::Drafter;
+use super::pages::{Key, Pages};
+use super::{Event, Finish, Request, Slot};
+use crate::Result;
+use crate::numerics::digest::Digest;
+use crate::ops::{Outcome, PAGE, Pick, Readout, Sampler};
+use crate::text::TextStream;
+
+pub(super) struct Job {
+    /// The prompt, then the output so far.
+    tokens: Vec<u32>,
+    prompt_len: usize,
+    /// The most that `tokens` may grow to.
+    max_len: usize,
+    /// The first row whose logits are still wanted.
+    unread: usize,
+    sampler: Sampler,
+    text: TextStream,
+    digest: Option<Digest>,
+    ignore_eos: bool,
+    top_logprobs: usize,
+    /// The whole expected output; empty once it has proved wrong.
+    expected: Vec<u32>,
+    drafter: Option<Drafter>,
+    /// The keys of the first pages, if it uses the prefix cache.
+    keys: Option<Vec<Key>>,
+    /// How many of its pages the prefix cache has been offered.
+    published: usize,
+
+    /// The rows that are in the cache.
+    pub computed: usize,
+    pub pages: Vec<u32>,
+    /// The unconfirmed tokens that follow `tokens` in this step.
+    pub draft: Vec<u32>,
+    pub preempted: bool,
+}
+
+impl Job {
+    /// `request` has a prompt that fits `context`.
+    pub fn new(request: Request, context: usize, sampler: Sampler, text: TextStream) -> Self {
+        let prompt_len = request.prompt.len();
+        Self {
+            prompt_len,
+            max_len: prompt_len.saturating_add(request.max_tokens).min(context),
+            unread: if request.score_prompt { 0 } else { prompt_len - 1 },
+            sampler,
+            text,
+            digest: request.digests.then(|| Digest::of_prompt(&request.prompt)),
+            ignore_eos: request.ignore_eos,
+            top_logprobs: request.top_logprobs,
+            expected: request.expected,
+            drafter: request.speculation.then(Drafter::new),
+            keys: request.prefix_cache.then(Vec::new),
+            published: 0,
+            computed: 0,
+            pages: Vec::new(),
+            draft: Vec::new(),
+            preempted: false,
+            tokens: request.prompt,
+        }
+    }
+
+    /// The rows that are needed and whose tokens are known. The last token of all needs no row.
+    pub fn known_rows(&self) -> usize {
+        self.tokens.len().min(self.max_len - 1)
+    }
+
+    /// Whether it goes one row at a time.
+    pub fn is_decoding(&self) -> bool {
+        self.output_len() > 0 && self.computed + 1 == self.tokens.len() && self.expected.len() <= self.output_len()
+    }
+
+    fn output_len(&self) -> usize {
+        self.tokens.len() - self.prompt_len
+    }
+
+    fn draft_room(&self, room: usize) -> usize {
+        room.min(self.max_len - 1 - self.known_rows())
+    }
+
+    /// Up to `room` of the tokens that the caller expects next.
+    pub fn expected(&self, room: usize) -> Vec<u32> {
+        self.expected.iter().skip(self.output_len()).take(self.draft_room(room)).copied().collect()
+    }
+
+    /// Up to `room` tokens that its context suggests.
+    pub fn guess(&mut self, room: usize) -> Vec<u32> {
+        let room = self.draft_room(room);
+        self.drafter.as_mut().map_or_else(Vec::new, |drafter| drafter.draft(&self.tokens, room))
+    }
+
+    /// Starts again from the longest prefix in the cache, and returns the key of the first page that it lacked.
+    pub fn take_cached_prefix(&mut self, pages: &mut Pages) -> Option<Key> {
+        self.extend_keys(self.tokens.len());
+        // The cache holds no logits, so a row whose logits are wanted is computed again.
+        let usable = self.keys.as_deref().map_or(&[][..], |keys| &keys[..self.unread / PAGE]);
+        self.pages = usable.iter().map_while(|key| pages.share(key)).collect();
+        (self.published, self.computed) = (self.pages.len(), self.pages.len() * PAGE);
+        usable.get(self.pages.len()).copied()
+    }
+
+    /// Whether it has yet to publish `key`, as its page number `index`.
+    pub fn owes(&self, index: usize, key: Key) -> bool {
+        self.published <= index && self.keys.as_ref().is_some_and(|keys| keys.get(index) == Some(&key))
+    }
+
+    /// Offers its full pages to the prefix cache.
+    pub fn publish(&mut self, pages: &mut Pages) {
+        self.extend_keys(self.computed);
+        let Some(keys) = &self.keys else { return };
+        let full = self.computed / PAGE;
+        for (&page, &key) in self.pages.iter().zip(keys).take(full).skip(self.published) {
+            pages.publish(page, key);
+        }
+        self.published = full;
+    }
+
+    fn extend_keys(&mut self, positions: usize) {
+        let Some(keys) = &mut self.keys else { return };
+        for tokens in self.tokens[..positions].chunks_exact(PAGE).skip(keys.len()) {
+            keys.push(keys.last().copied().unwrap_or_default().next(tokens));
+        }
+    }
+
+    /// The input of each row of `slot`.
+    pub fn inputs(&self, slot: &Slot) -> impl Iterator<Item = u32> {
+        self.tokens[slot.start..].iter().chain(&self.draft).take(slot.rows).copied()
+    }
+
+    /// What to read from the last rows of `slot`.
+    pub fn readouts(&self, slot: &Slot) -> Vec<Readout> {
+        let mut ahead = None;
+        let mut pick = |row: usize| match row.checked_sub(self.tokens.len()) {
+            None if row + 1 < self.tokens.len() => Pick::Given(self.tokens[row + 1]),
+            None => Pick::Sample(self.sampler.draw()),
+            Some(drafted) => {
+                let sampler: &mut Sampler = ahead.get_or_insert_with(|| self.sampler.clone());
+                sampler.accept(self.draft[drafted]);
+                Pick::Sample(sampler.draw())
+            }
+        };
+        let readout = |row| Readout { pick: pick(row), top_logprobs: self.top_logprobs, digest: self.digest.is_some() };
+        (self.unread..slot.start + slot.rows).map(readout).collect()
+    }
+
+    /// Takes the outcomes of `slot`'s readouts, up to the first wrong draft. Returns why it has ended, if it has.
+    ///
+    /// A row's logits don't depend on the rows beside it, so while drafts are right this is plain decoding.
+    pub fn advance(
+        &mut self,
+        slot: &Slot,
+        outcomes: Vec<Result<Outcome>>,
+        end_tokens: &[u32],
+        emit: &mut impl FnMut(Event),
+    ) -> Result<Option<Finish>> {
+        let was_guess = self.is_decoding() && slot.drafts > 0;
+        let mut draft = std::mem::take(&mut self.draft).into_iter();
+        let confirmed = slot.start + slot.rows - slot.drafts;
+        self.computed = confirmed;
+        for outcome in outcomes {
+            let outcome = outcome?;
+            self.unread += 1;
+            if self.unread < self.prompt_len {
+                emit(Event::Prompt(outcome));
+                continue;
+            }
+            let token = outcome.token;
+            if let Some(reason) = self.push(outcome, end_tokens, emit) {
+                return Ok(Some(reason));
+            }
+            if draft.next() != Some(token) {
+                break;
+            }
+            self.computed += 1;
+        }
+        if let Some(drafter) = self.drafter.as_mut().filter(|_| was_guess) {
+            drafter.learn(slot.drafts, self.computed - confirmed);
+        }
+        Ok(self.is_spent().then_some(Finish::Length))
+    }
+
+    /// Whether no row is left to read.
+    pub fn is_spent(&self) -> bool {
+        self.unread + 1 == self.max_len
+    }
+
+    fn push(&mut self, outcome: Outcome, end_tokens: &[u32], emit: &mut impl FnMut(Event)) -> Option<Finish> {
+        let token = outcome.token;
+        if self.expected.get(self.output_len()) != Some(&token) {
+            self.expected.clear();
+        }
+        self.tokens.push(token);
+        self.sampler.accept(token);
+        self.digest = self.digest.zip(outcome.digest).map(|(run, step)| run.chain(step, token));
+        emit(Event::Token(outcome));
+        if !self.ignore_eos && end_tokens.contains(&token) {
+            return Some(Finish::EndToken);
+        }
+        emit_text(self.text.push(token), emit);
+        self.text.stopped().then_some(Finish::Stop)
+    }
+
+    /// Gives out the text that was held back, and the last event.
+    pub fn finish(mut self, reason: Finish, emit: &mut impl FnMut(Event)) {
+        emit_text(self.text.finish(), emit);
+        let reason = if self.text.stopped() { Finish::Stop } else { reason };
+        emit(Event::Finished { reason, digest: self.digest });
+    }
+}
+
+fn emit_text(text: String, emit: &mut impl FnMut(Event)) {
+    if !text.is_empty() {
+        emit(Event::Text(text));
+    }
+}

@@ -1,0 +1,127 @@
+//! Who holds each page of the KV cache, and which pages hold a known prefix.
+
+use std::collections::{BTreeMap, HashMap};
+
+/// Names the content of a full page: a hash of its tokens and of all before them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Key([u8; 32]);
+
+impl Key {
+    /// The key of the page that follows this one. The first page follows the default key.
+    pub fn next(&self, tokens: &[u32]) -> Self {
+        Self(blake3::keyed_hash(&self.0, bytemuck::cast_slice(tokens)).into())
+    }
+}
+
+#[derive(Default)]
+struct Page {
+    holders: usize,
+    key: Option<Key>,
+    /// Its place in `Pages::idle`, while it is there.
+    released: u64,
+}
+
+/// Each page is in use, idle (it has no holder, but a key), free, or untouched.
+#[derive(Default)]
+pub(super) struct Pages {
+    capacity: usize,
+    /// The pages that have been touched, which are the lowest.
+    pages: Vec<Page>,
+    free: Vec<u32>,
+    /// Least recently released first.
+    idle: BTreeMap<u64, u32>,
+    by_key: HashMap<Key, u32>,
+    releases: u64,
+    most_in_use: usize,
+}
+
+impl Pages {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, ..Self::default() }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn touched(&self) -> usize {
+        self.pages.len()
+    }
+
+    pub fn idle(&self) -> usize {
+        self.idle.len()
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.touched() - self.free.len() - self.idle()
+    }
+
+    /// A page to write. Fewer than `capacity` must be in use.
+    ///
+    /// Touching a page costs a CPU its memory for good, so that comes last once `keep_idle` pages are idle.
+    pub fn allocate(&mut self, keep_idle: usize) -> u32 {
+        let evict = self.touched() == self.capacity || self.idle() > keep_idle.max(self.most_in_use);
+        let page = if let Some(page) = self.free.pop() {
+            page
+        } else if evict {
+            let (_, page) = self.idle.pop_first().expect("a page that is touched, not in use and not free is idle");
+            self.forget(page);
+            page
+        } else {
+            self.pages.push(Page::default());
+            self.touched() as u32 - 1
+        };
+        self.pages[page as usize].holders = 1;
+        self.most_in_use = self.most_in_use.max(self.in_use());
+        page
+    }
+
+    /// Takes a share in the page that holds `key`, if there is one.
+    pub fn share(&mut self, key: &Key) -> Option<u32> {
+        let page = *self.by_key.get(key)?;
+        let entry = &mut self.pages[page as usize];
+        if entry.holders == 0 {
+            self.idle.remove(&entry.released);
+        }
+        entry.holders += 1;
+        Some(page)
+    }
+
+    /// Offers a full page, which nobody will write again, to later requests.
+    pub fn publish(&mut self, page: u32, key: Key) {
+        if *self.by_key.entry(key).or_insert(page) == page {
+            self.pages[page as usize].key = Some(key);
+        }
+    }
+
+    /// Withdraws a page that is in use from the prefix cache.
+    pub fn forget(&mut self, page: u32) {
+        if let Some(key) = self.pages[page as usize].key.take() {
+            self.by_key.remove(&key);
+        }
+    }
+
+    /// Empties the prefix cache.
+    pub fn forget_all(&mut self) {
+        for (_, page) in self.by_key.drain() {
+            self.pages[page as usize].key = None;
+        }
+        self.free.extend(std::mem::take(&mut self.idle).into_values());
+    }
+
+    /// Gives up the pages of `held` after the first `keep`.
+    pub fn release(&mut self, held: &mut Vec<u32>, keep: usize) {
+        // Last first, so that a prefix is evicted from its end: a page is of no use without those before it.
+        for page in held.drain(keep.min(held.len())..).rev() {
+            let entry = &mut self.pages[page as usize];
+            entry.holders -= 1;
+            if entry.holders == 0 && entry.key.is_some() {
+                self.releases += 1;
+                entry.released = self.releases;
+                self.idle.insert(self.releases, page);
+            } else if entry.holders == 0 {
+                self.free.push(page);
+            }
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! The engine, on the tiny checkpoints.
+#![cfg(feature = "engine")]
+
+mod faults;
+mod scheduling;
+mod simulation;
+mod support;
