@@ -11,13 +11,12 @@ impl Cpu {
         self.team.for_rows(x.shape.rows, cols, |rows| {
             vectorize!(vectors, simd => for row in rows {
                 let (x, up) = (x.row(row), up.map(|up| up.row(row)));
-                for col in (0..cols).step_by(WIDTH) {
-                    let y = match up {
+                // SAFETY: only this task has the row.
+                unsafe {
+                    out.store_row(row, 0..cols, #[inline(always)] |col| match up {
                         Some(up) => silu(load(simd, x, col, 0.0)) * load(simd, up, col, 0.0),
                         None => gelu(load(simd, x, col, 0.0)),
-                    };
-                    // SAFETY: only this task has the row.
-                    unsafe { out.store(row, col, cols, y) };
+                    });
                 }
             });
         });

@@ -17,10 +17,8 @@ impl Cpu {
         self.team.for_rows(count, cols, |range| {
             vectorize!(vectors, simd => for row in range {
                 let from = rows.map_or(row, |rows| rows[row] as usize);
-                for col in (0..cols).step_by(WIDTH) {
-                    // SAFETY: only this task has the row.
-                    unsafe { out.store(row, col, cols, layout.load(simd, words, from, col)) };
-                }
+                // SAFETY: only this task has the row.
+                unsafe { out.store_row(row, 0..cols, #[inline(always)] |col| layout.load(simd, words, from, col)) };
             });
         });
     }

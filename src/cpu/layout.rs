@@ -4,6 +4,7 @@
 //! a dozen rows at constant offsets from one pointer, and reads the tensor front to back.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use super::simd::*;
 use crate::numerics::{Operand, SEGMENT};
@@ -105,6 +106,34 @@ impl<'a> Sink<'a> {
         self.words.wrapping_add(self.layout.offset(row, col))
     }
 
+    /// Runs a copy of `work` that is compiled for this sink's format, so that its loops don't ask at each store.
+    #[inline(always)]
+    pub fn specialised(self, mut work: impl FnMut(Self)) {
+        let known = |encoding| Self { layout: Layout { encoding, ..self.layout }, ..self };
+        match self.layout.encoding {
+            None => work(known(None)),
+            Some(Encoding::Paired) => work(known(Some(Encoding::Paired))),
+            Some(Encoding::Wide(operand)) => work(known(Some(Encoding::Wide(operand)))),
+        }
+    }
+
+    /// Writes the columns `cols` of a row. `values(i)` gives the 16 that start `i` after the first.
+    ///
+    /// # Safety
+    /// As for [`store`](Self::store).
+    #[inline(always)]
+    pub unsafe fn store_row<S: Simd>(self, row: usize, cols: Range<usize>, values: impl Fn(usize) -> f32x16<S>) {
+        self.specialised(
+            #[inline(always)]
+            |out| {
+                for index in (0..cols.len().div_ceil(WIDTH)).map(|vector| vector * WIDTH) {
+                    // SAFETY: the caller's promise.
+                    unsafe { out.store(row, cols.start + index, cols.end, values(index)) };
+                }
+            },
+        );
+    }
+
     /// Writes `x` to a row from `col` on, stopping before the column `end`, rounded as the format requires.
     ///
     /// # Safety
@@ -140,8 +169,8 @@ impl<'a> Sink<'a> {
         store(canonical(load(x.simd, values, 0, 0.0) + x), values, 0);
     }
 
-    #[inline(never)]
-    unsafe fn store_lanes(self, row: usize, cols: std::ops::Range<usize>, lanes: [f32; WIDTH]) {
+    #[cold]
+    unsafe fn store_lanes(self, row: usize, cols: Range<usize>, lanes: [f32; WIDTH]) {
         for (col, x) in cols.zip(lanes) {
             let address = self.address(row, col);
             // SAFETY: as in `store`. Only the element's own half of a paired word is written.

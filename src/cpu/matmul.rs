@@ -9,7 +9,7 @@ use super::Cpu;
 use super::dot::{Dot, Finish, Product, Strip, depth};
 use super::isa::vectorize;
 use super::layout::{Layout, Sink};
-use super::memory::{prefetch, with_scratch};
+use super::memory::{Purpose, prefetch, with_scratch};
 use super::simd::*;
 use super::weights::{BLOCK_WORDS, PANEL, Packed, STRIPS};
 use crate::numerics::{Order, SEGMENT};
@@ -131,30 +131,34 @@ impl Matmul<'_> {
     /// Adds the bias and runs the epilogue.
     #[inline(always)]
     fn finish<S: Simd>(&self, simd: S, band: &Band, panel: usize, sums: &[f32]) {
-        let (out, cols) = (self.out, self.out.cols());
+        let (cols, sums) = (self.out.cols(), sums.as_chunks::<PANEL>().0);
         let bias = self.weights.bias.as_ref().map(|bias| &bias[band.group * self.weights.geometry.panels + panel]);
-        for (row, sums) in band.rows.clone().zip(sums.as_chunks::<PANEL>().0) {
-            let mut y = [load(simd, sums, 0, 0.0), load(simd, sums, WIDTH, 0.0)];
-            if let Some(bias) = bias {
-                y = [y[0] + load(simd, bias, 0, 0.0), y[1] + load(simd, bias, WIDTH, 0.0)];
-            }
-            // SAFETY: only this task has these rows and this panel.
-            unsafe {
-                if self.epilogue == Epilogue::SwiGlu {
-                    out.store(row, panel * WIDTH, cols, silu(y[0]) * y[1]);
-                    continue;
-                }
-                for (col, y) in (panel * PANEL..cols).step_by(WIDTH).zip(y) {
-                    // The next panel's outputs are likely this thread's too, and rows lie too far apart for the
-                    // hardware to foresee them.
-                    prefetch(out.address(row, col + PANEL));
-                    match self.epilogue {
-                        Epilogue::Add => out.add(row, col, y),
-                        Epilogue::Gelu => out.store(row, col, cols, gelu(y)),
-                        _ => out.store(row, col, cols, y),
+        let gated = self.epilogue == Epilogue::SwiGlu;
+        let width = if gated { WIDTH } else { PANEL };
+        for (strip, col) in (panel * width..cols.min((panel + 1) * width)).step_by(WIDTH).enumerate() {
+            self.out.specialised(
+                #[inline(always)]
+                |out| {
+                    for (row, sums) in band.rows.clone().zip(sums) {
+                        let (mut y, mut up) = (load(simd, sums, strip * WIDTH, 0.0), load(simd, sums, WIDTH, 0.0));
+                        if let Some(bias) = bias {
+                            (y, up) = (y + load(simd, bias, strip * WIDTH, 0.0), up + load(simd, bias, WIDTH, 0.0));
+                        }
+                        // The next panel's outputs are likely this thread's too, and rows lie too far apart for the
+                        // hardware to foresee them.
+                        prefetch(out.address(row, col + width), Purpose::Write);
+                        // SAFETY: only this task has these rows and this panel.
+                        unsafe {
+                            match self.epilogue {
+                                Epilogue::Store => out.store(row, col, cols, y),
+                                Epilogue::Add => out.add(row, col, y),
+                                Epilogue::Gelu => out.store(row, col, cols, gelu(y)),
+                                Epilogue::SwiGlu => out.store(row, col, cols, silu(y) * up),
+                            }
+                        }
                     }
-                }
-            }
+                },
+            );
         }
     }
 }

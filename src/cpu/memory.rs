@@ -76,14 +76,38 @@ pub(super) fn with_scratch<const N: usize, T>(lengths: [usize; N], work: impl Fn
     })
 }
 
-/// Starts to bring a cache line closer. Any address will do.
+/// Why a cache line is fetched early.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// To be read very soon, from the first-level cache.
+    Soon,
+    /// To be read later, without crowding the first-level cache meanwhile.
+    Later,
+    /// To be written, so another core must give it up.
+    Write,
+}
+
+/// Starts to fetch a cache line. Any address will do.
 #[inline(always)]
-pub(super) fn prefetch<T>(address: *const T) {
+pub(super) fn prefetch<T>(address: *const T, purpose: Purpose) {
+    macro_rules! hint {
+        ($instruction:literal) => {
+            std::arch::asm!(concat!($instruction, " [{}]"), in(reg) address, options(nostack, readonly, preserves_flags))
+        };
+    }
     // SAFETY: a prefetch never faults and changes nothing that a program can see.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        match purpose {
+            Purpose::Soon => std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast()),
+            Purpose::Later => std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast()),
+            Purpose::Write => hint!("prefetchw"),
+        }
         #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        match purpose {
+            Purpose::Soon => hint!("prfm pldl1keep,"),
+            Purpose::Later => hint!("prfm pldl2keep,"),
+            Purpose::Write => hint!("prfm pstl1keep,"),
+        }
     }
 }

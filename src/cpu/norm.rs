@@ -2,6 +2,7 @@
 
 use super::Cpu;
 use super::isa::vectorize;
+use super::memory::{Purpose, prefetch};
 use super::reduce::{sum, sum_with};
 use super::simd::*;
 use crate::ops::{Norm, Tensor};
@@ -28,14 +29,17 @@ impl Cpu {
                 let x = x.row(row);
                 let centre = if bias.is_some() { sum(simd, x) / cols as f32 } else { 0.0 };
                 let scale = inverse_rms(simd, x, centre, norm.epsilon);
-                for col in (0..cols).step_by(WIDTH) {
-                    let (scaled, gain) = ((load(simd, x, col, 0.0) - centre) * scale, load(simd, gain, col, 0.0));
-                    let y = match bias {
-                        None => scaled * gain,
-                        Some(bias) => scaled.mul_add_precise(gain, load(simd, bias, col, 0.0)),
-                    };
-                    // SAFETY: only this task has the row.
-                    unsafe { out.store(row, col, cols, y) };
+                // SAFETY: only this task has the row.
+                unsafe {
+                    out.store_row(row, 0..cols, #[inline(always)] |col| {
+                        // The next row arrives while this one is written.
+                        prefetch(x.as_ptr().wrapping_add(cols + col), Purpose::Soon);
+                        let (scaled, gain) = ((load(simd, x, col, 0.0) - centre) * scale, load(simd, gain, col, 0.0));
+                        match bias {
+                            None => scaled * gain,
+                            Some(bias) => scaled.mul_add_precise(gain, load(simd, bias, col, 0.0)),
+                        }
+                    });
                 }
             });
         });

@@ -29,15 +29,16 @@ pub(super) fn sum_with<S: Simd>(
                 *lanes = accumulate(*lanes, f32x16::load_array_ref(simd, values));
             }
         }
-        for (lanes, start) in lanes.iter_mut().zip((0..rest.len()).step_by(WIDTH)) {
-            *lanes = accumulate(*lanes, load(simd, rest, start, padding));
-        }
-        for half in [8, 4, 2, 1] {
-            for vector in 0..half {
-                lanes[vector] += lanes[vector + half];
+        for (vector, lanes) in lanes.iter_mut().enumerate() {
+            if vector * WIDTH < rest.len() {
+                *lanes = accumulate(*lanes, load(simd, rest, vector * WIDTH, padding));
             }
         }
-        let mut sum = fold(lanes[0]);
+        let mut sum = fold(halve(
+            &lanes,
+            #[inline(always)]
+            |a, b| a + b,
+        ));
         for _ in 0..index.trailing_ones() {
             depth -= 1;
             sum += subtrees[depth];

@@ -29,10 +29,8 @@ impl Cpu {
                     for head in heads.chunks_exact_mut(rotation.shape.cols) {
                         rotate(simd, head, rotation.row(row));
                     }
-                    for col in (0..cols).step_by(WIDTH) {
-                        // SAFETY: only this task has the row.
-                        unsafe { out.store(row, col, cols, load(simd, heads, col, 0.0)) };
-                    }
+                    // SAFETY: only this task has the row.
+                    unsafe { out.store_row(row, 0..cols, #[inline(always)] |col| load(simd, heads, col, 0.0)) };
                 });
             });
         });

@@ -25,7 +25,7 @@ pub(super) fn splat<S: Simd>(simd: S, x: f32) -> f32x16<S> {
 /// The 16 values from `start` on, with `padding` in the lanes past the end of the slice.
 #[inline(always)]
 pub(super) fn load<S: Simd>(simd: S, values: &[f32], start: usize, padding: f32) -> f32x16<S> {
-    #[inline(never)]
+    #[cold]
     fn padded(rest: &[f32], padding: f32) -> [f32; WIDTH] {
         let mut lanes = [padding; WIDTH];
         lanes[..rest.len()].copy_from_slice(rest);
@@ -89,6 +89,34 @@ pub(super) fn fold<S: Simd>(x: f32x16<S>) -> f32 {
     (a + c) + (b + d)
 }
 
+/// Combines 16 vectors by halving: vector i takes vector i + 8, then i + 4, and so on.
+#[inline(always)]
+pub(super) fn halve<S: Simd>(x: &[f32x16<S>; WIDTH], combine: impl Fn(f32x16<S>, f32x16<S>) -> f32x16<S>) -> f32x16<S> {
+    let mut x = *x;
+    // Separate loops, because the compiler unrolls only those whose length it sees.
+    macro_rules! levels {
+        ($($half:literal)*) => { $(for i in 0..$half { x[i] = combine(x[i], x[i + $half]); })* };
+    }
+    levels!(8 4 2 1);
+    x[0]
+}
+
+/// Folds the lanes of each of 16 vectors by halving, all at once. Lane i of the result belongs to vector i.
+#[inline(always)]
+pub(super) fn fold_each<S: Simd>(
+    rows: &[f32x16<S>; WIDTH],
+    combine: impl Fn(f32x16<S>, f32x16<S>) -> f32x16<S>,
+) -> f32x16<S> {
+    halve(
+        rows,
+        #[inline(always)]
+        |a, b| {
+            let (low, high) = a.interleave(b);
+            combine(low, high)
+        },
+    )
+}
+
 /// Swaps rows and columns.
 #[inline(always)]
 pub(super) fn transpose<S: Simd>(rows: &mut [u32x16<S>; WIDTH]) {
@@ -105,28 +133,30 @@ pub(super) fn canonical<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     x.simd_eq(x).select(x, splat(x.simd, CANONICAL_NAN))
 }
 
-/// Rounds to the nearest bf16, ties to even. A NaN survives if the low half of its payload is zero.
-#[inline(always)]
-fn nearest_bf16<S: Simd>(x: f32x16<S>) -> f32x16<S> {
-    let bits = x.to_bits();
-    f32x16::from_bits((bits + 0x7fff + ((bits >> 16) & 1)) & HIGH_HALF)
-}
-
 /// [`Operand::round`].
 #[inline(always)]
 pub(super) fn round<S: Simd>(x: f32x16<S>, operand: Operand) -> f32x16<S> {
     if operand == Operand::F32 {
         return canonical(x);
     }
-    let rounded = nearest_bf16(canonical(x));
+    let bits = canonical(x).to_bits();
+    let rounded = f32x16::from_bits((bits + 0x7fff + ((bits >> 16) & 1)) & HIGH_HALF);
     rounded.abs().simd_lt(OPERAND_FLOOR).select(splat(x.simd, 0.0), rounded)
 }
 
 /// Packs 32 bf16 values two to a word, the earlier of each pair in the high half.
 #[inline(always)]
 pub(super) fn pair<S: Simd>(first: f32x16<S>, second: f32x16<S>) -> u32x16<S> {
-    let (even, odd) = first.to_bits().deinterleave(second.to_bits());
-    even | (odd >> 16)
+    // The high half of value i is bytes 4i + 2 and 4i + 3.
+    const BYTES: [u8; 64] = {
+        let (mut bytes, mut i) = ([0; 64], 0);
+        while i < 64 {
+            bytes[i] = (((i / 2) ^ 1) * 4 + 2 + i % 2) as u8;
+            i += 1;
+        }
+        bytes
+    };
+    first.to_bits().concat_swizzle_dyn(second.to_bits(), BYTES)
 }
 
 /// The earlier and the later value of each pair.
@@ -170,15 +200,50 @@ pub(super) fn gelu<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     gate(x, x * horner(&GELU_POLYNOMIAL, x * x))
 }
 
-/// [`math::attention_weight`](crate::numerics::math::attention_weight). Any NaN comes from canonical operands.
+/// [`math::attention_weight`](crate::numerics::math::attention_weight).
 #[inline(always)]
 pub(super) fn attention_weight<S: Simd>(t: f32x16<S>, operand: Operand) -> f32x16<S> {
     if operand == Operand::F32 {
         return exp(t * LN_2);
     }
-    // The extra 127 makes the low bits of the sum an exponent field. It also makes ties round to odd, so the integer
-    // itself comes from a sum without it.
-    let n = (t + ROUNDER) - ROUNDER;
-    let power = f32x16::from_bits((n + (ROUNDER + 127.0)).to_bits() << 23);
-    t.simd_lt(EXP2_LOWEST).select(splat(t.simd, 0.0), nearest_bf16(horner(&EXP2_POLYNOMIAL, t - n) * power))
+    // With 128 more, the low bits of the sum are the exponent field of 2^(n + 1), and ties still round to an even n.
+    let shifted = t + (ROUNDER + 128.0);
+    let fraction = t - (shifted - (ROUNDER + 128.0));
+    let exact = horner(&EXP2_POLYNOMIAL.map(|c| c / 2.0), fraction) * f32x16::from_bits(shifted.to_bits() << 23);
+    // Veltkamp's splitting rounds to 8 bits, ties to even, in fewer steps than integer arithmetic takes.
+    let split = exact * 65537.0;
+    t.simd_lt(EXP2_LOWEST).select(splat(t.simd, 0.0), split - (split - exact))
+}
+
+/// [`math::power_of_two`](crate::numerics::math::power_of_two).
+#[inline(always)]
+pub(super) fn power_of_two<S: Simd>(n: f32x16<S>) -> f32x16<S> {
+    n.simd_ge(-126.0).select(f32x16::from_bits((n + (ROUNDER + 127.0)).to_bits() << 23), splat(n.simd, 0.0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::isa::{Isa, Vectors, vectorize};
+    use crate::numerics::{canonical, math};
+
+    #[test]
+    fn vector_functions_equal_the_scalar_ones_across_all_floats() {
+        for vectors in Isa::ALL.into_iter().filter_map(Vectors::new) {
+            for first in (0..=u32::MAX).step_by(1021 * WIDTH) {
+                let x: [f32; WIDTH] =
+                    std::array::from_fn(|i| canonical(f32::from_bits(first.wrapping_add(1021 * i as u32))));
+                let got = vectorize!(vectors, simd => {
+                    let x = f32x16::load_array(simd, x);
+                    [silu(x), gelu(x), round(x, Operand::Bf16), attention_weight(-x.abs(), Operand::Bf16)].map(SimdBase::to_array)
+                });
+                for (lane, x) in x.into_iter().enumerate() {
+                    let weight = math::attention_weight(-x.abs(), Operand::Bf16);
+                    let expected = [math::silu(x), math::gelu(x), Operand::Bf16.round(x), weight];
+                    let bits = |x| canonical(x).to_bits();
+                    assert_eq!(got.map(|got| bits(got[lane])), expected.map(bits), "{x:e} on {vectors:?}");
+                }
+            }
+        }
+    }
 }

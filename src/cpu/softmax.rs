@@ -28,11 +28,12 @@ impl Cpu {
                 let max = max(simd, x);
                 let total = total(simd, x, max);
                 let log_total = log(total);
-                for col in (0..cols).step_by(WIDTH) {
-                    let shifted = load(simd, x, col, max) - max;
-                    let y = if form == Softmax::Log { shifted - log_total } else { exp(shifted) / total };
-                    // SAFETY: only this task has the row.
-                    unsafe { out.store(row, col, cols, y) };
+                // SAFETY: only this task has the row.
+                unsafe {
+                    out.store_row(row, 0..cols, #[inline(always)] |col| {
+                        let shifted = load(simd, x, col, max) - max;
+                        if form == Softmax::Log { shifted - log_total } else { exp(shifted) / total }
+                    });
                 }
             });
         });

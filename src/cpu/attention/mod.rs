@@ -15,7 +15,7 @@ use super::Cpu;
 use super::dot::Dot;
 use super::isa::{Vectors, vectorize};
 use super::layout::Sink;
-use super::memory::with_scratch;
+use super::memory::{Purpose, prefetch, with_scratch};
 use super::norm::inverse_rms;
 use super::rope::rotate;
 use super::simd::*;
@@ -44,6 +44,8 @@ struct Unit<'a> {
     first_row: usize,
     positions: Range<usize>,
     kv_head: usize,
+    /// The first pages that the next unit reads, and its key head.
+    next: (&'a [u32], usize),
 }
 
 impl Cpu {
@@ -60,10 +62,16 @@ impl Cpu {
             group: attention.heads / shape.kv_heads,
             span: self.order.span,
         };
-        let pages = job.units(PAGE);
-        self.team.for_rows(pages.len(), 16 * job.width, |range| job.write_cache(&pages[range]));
+        // A unit with all of its sequence's rows writes each tile just before it reads it, when it is in the cache.
+        let unit_rows = (UNIT_QUERIES / job.group).max(1);
+        let pages = job.units(|sequence| (sequence.rows > unit_rows).then_some(PAGE));
+        self.team.for_rows(pages.len(), 4 * PAGE * job.width, |range| {
+            with_scratch([2 * job.width], |[scratch]| {
+                pages[range].iter().for_each(|unit| job.write_cache(unit, unit.positions.clone(), scratch));
+            });
+        });
 
-        let units = job.units((UNIT_QUERIES / job.group).max(1));
+        let units = job.units(|sequence| Some(if sequence.rows > unit_rows { unit_rows } else { sequence.end() }));
         let threads = self.team.threads();
         if threads == 1 || units.len() >= 4 * threads || units.iter().all(|unit| job.spans(unit).len() == 1) {
             return self.team.run(units.len(), |unit| job.attend_whole(&units[unit], out));
@@ -78,18 +86,23 @@ impl Cpu {
 }
 
 impl<'a> Job<'a> {
-    /// Cuts each sequence at the multiples of `positions`, for each key head.
-    fn units(&self, positions: usize) -> Vec<Unit<'a>> {
-        let (mut units, mut first_row) = (Vec::new(), 0);
+    /// For each key head, cuts each sequence at the multiples of what `size` gives it, or leaves it out.
+    fn units(&self, size: impl Fn(&Sequence) -> Option<usize>) -> Vec<Unit<'a>> {
+        let (mut units, mut rows) = (Vec::<Unit>::new(), 0);
         for sequence in &self.attention.batch.sequences {
+            rows += sequence.rows;
+            let Some(size) = size(sequence) else { continue };
             for kv_head in 0..self.shape.kv_heads {
-                for piece in sequence.start / positions..sequence.end().div_ceil(positions) {
-                    let positions = sequence.start.max(piece * positions)..sequence.end().min((piece + 1) * positions);
-                    let first_row = first_row + positions.start - sequence.start;
-                    units.push(Unit { sequence, first_row, positions, kv_head });
+                for piece in sequence.start / size..sequence.end().div_ceil(size) {
+                    let positions = sequence.start.max(piece * size)..sequence.end().min((piece + 1) * size);
+                    if let Some(previous) = units.last_mut() {
+                        previous.next =
+                            (&sequence.pages[self.attention.first_visible(positions.start) / PAGE..], kv_head);
+                    }
+                    let first_row = rows - (sequence.end() - positions.start);
+                    units.push(Unit { sequence, first_row, positions, kv_head, next: (&[], 0) });
                 }
             }
-            first_row += sequence.rows;
         }
         units
     }
@@ -106,6 +119,15 @@ impl<'a> Job<'a> {
 
     fn queries(&self, unit: &Unit) -> usize {
         unit.positions.len() * self.group
+    }
+
+    /// Starts to fetch some heads of some of a unit's positions. Another core may have written them, far apart.
+    fn prefetch_heads(&self, unit: &Unit, positions: Range<usize>, heads: Range<usize>) {
+        let cols = heads.start * self.shape.head_dim..heads.end * self.shape.head_dim;
+        for position in positions {
+            let row = self.qkv.row(unit.first_row + position - unit.positions.start);
+            row[cols.clone()].iter().step_by(WIDTH).for_each(|line| prefetch(line, Purpose::Soon));
+        }
     }
 
     /// Copies head number `head` of a row into `out`, with zeros after it.
@@ -134,19 +156,20 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Each unit must lie within one page.
-    fn write_cache(&self, units: &[Unit]) {
-        with_scratch([self.width; 2], |[key, value]| {
-            vectorize!(self.vectors, simd => for unit in units {
-                let page = unit.sequence.pages[unit.positions.start / PAGE];
-                let (keys, head) = (self.cache.keys(page, self.attention.layer, unit.kv_head), self.attention.heads + unit.kv_head);
-                for (row, position) in (unit.first_row..).zip(unit.positions.clone()) {
-                    self.prepare_head(simd, row, head, key);
-                    self.load_head(simd, row, head + self.shape.kv_heads, value);
-                    // SAFETY: `Device` has checked that the page is in the cache and that no other sequence has it.
-                    unsafe { self.cache.write(simd, keys, position % PAGE, key, value) };
-                }
-            });
+    /// Stores the keys and values of some of a unit's positions, whose pages no other task may be using.
+    fn write_cache(&self, unit: &Unit, positions: Range<usize>, scratch: &mut [f32]) {
+        let (key, value) = scratch[..2 * self.width].split_at_mut(self.width);
+        let head = self.attention.heads + unit.kv_head;
+        for head in [head, head + self.shape.kv_heads] {
+            self.prefetch_heads(unit, positions.clone(), head..head + 1);
+        }
+        vectorize!(self.vectors, simd => for position in positions {
+            let row = unit.first_row + position - unit.positions.start;
+            self.prepare_head(simd, row, head, key);
+            self.load_head(simd, row, head + self.shape.kv_heads, value);
+            let keys = self.cache.keys(unit.sequence.pages[position / PAGE], self.attention.layer, unit.kv_head);
+            // SAFETY: `Device` has checked that the page is in the cache and that no other sequence has it.
+            unsafe { self.cache.write(simd, keys, position % PAGE, key, value) };
         });
     }
 
@@ -186,11 +209,9 @@ impl<'a> Job<'a> {
         vectorize!(self.vectors, simd => for (query, output) in all.outputs.chunks_exact(self.width).enumerate() {
             let row = unit.first_row + query / self.group;
             let first = (unit.kv_head * self.group + query % self.group) * head_dim;
-            for start in (0..head_dim).step_by(WIDTH) {
-                let y = load(simd, output, start, 0.0) / all.totals[query] + 0.0;
-                // SAFETY: only this unit has these heads of the row.
-                unsafe { out.store(row, first + start, first + head_dim, y) };
-            }
+            let total = all.totals[query];
+            // SAFETY: only this unit has these heads of the row.
+            unsafe { out.store_row(row, first..first + head_dim, #[inline(always)] |i| load(simd, output, i, 0.0) / total + 0.0) };
         });
     }
 }

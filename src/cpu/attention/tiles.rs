@@ -8,18 +8,19 @@ use crate::cpu::isa::{Vectors, vectorize};
 use crate::cpu::layout::{Encoding, Layout, Sink};
 use crate::cpu::memory::with_scratch;
 use crate::cpu::simd::*;
-use crate::numerics::math::power_of_two;
+use crate::numerics::math;
 use crate::numerics::{SEGMENT, TILE};
 use crate::ops::{MAX_HEAD_DIM, PAGE};
 
 const PAGES: usize = TILE / PAGE;
-/// Queries that go through a tile together. Their scores and weights stay in the first-level cache.
-const QUERIES: usize = 12;
+/// Queries that go through a tile together. Their maxima and totals fill one vector each.
+const QUERIES: usize = WIDTH;
 
 const _: () = assert!(MAX_HEAD_DIM <= SEGMENT, "a score is one chain");
 
 /// For each query, a softmax over some of the keys, scaled by 2^-max and not yet divided by its total.
 pub(super) struct Partials<'a> {
+    queries: usize,
     pub outputs: &'a mut [f32],
     pub totals: &'a mut [f32],
     maxima: &'a mut [f32],
@@ -27,9 +28,10 @@ pub(super) struct Partials<'a> {
 
 impl<'a> Partials<'a> {
     pub fn new(memory: &'a mut [f32], queries: usize) -> Self {
-        let (outputs, rest) = memory.split_at_mut(memory.len() - 2 * queries);
-        let (totals, maxima) = rest.split_at_mut(queries);
-        Self { outputs, totals, maxima }
+        let padded = queries.next_multiple_of(QUERIES);
+        let (outputs, rest) = memory.split_at_mut(memory.len() - 2 * padded);
+        let (totals, maxima) = rest.split_at_mut(padded);
+        Self { queries, outputs, totals, maxima }
     }
 
     /// The memory that [`new`](Self::new) takes.
@@ -38,10 +40,10 @@ impl<'a> Partials<'a> {
     }
 
     pub fn merge(&mut self, vectors: Vectors, later: &Partials) {
-        let width = self.outputs.len() / self.totals.len();
-        vectorize!(vectors, simd => for query in 0..self.totals.len() {
+        let width = self.outputs.len() / self.queries;
+        vectorize!(vectors, simd => for query in 0..self.queries {
             let max = self.maxima[query].max(later.maxima[query]);
-            let (own_scale, later_scale) = (power_of_two(self.maxima[query] - max), power_of_two(later.maxima[query] - max));
+            let (own_scale, later_scale) = (math::power_of_two(self.maxima[query] - max), math::power_of_two(later.maxima[query] - max));
             self.maxima[query] = max;
             self.totals[query] = self.totals[query].mul_add(own_scale, later.totals[query] * later_scale);
             for at in (query * width..(query + 1) * width).step_by(WIDTH) {
@@ -71,7 +73,7 @@ struct TileStrips {
 impl Job<'_> {
     pub(super) fn with_workspace<T>(&self, unit: &Unit, work: impl FnOnce(&mut Workspace, [Partials; 2]) -> T) -> T {
         let (count, stride) = (self.queries(unit), self.dot.encoding.words(SEGMENT));
-        let partials = count * (self.width + 2);
+        let partials = count * self.width + 2 * count.next_multiple_of(QUERIES);
         with_scratch([count * stride, QUERIES * stride, QUERIES * TILE, partials, partials], |scratch| {
             let [queries, weights, scores, first, second] = scratch;
             work(
@@ -82,15 +84,14 @@ impl Job<'_> {
     }
 
     pub(super) fn load_queries(&self, unit: &Unit, workspace: &mut Workspace) {
+        self.prefetch_heads(unit, unit.positions.clone(), unit.kv_head * self.group..(unit.kv_head + 1) * self.group);
         let count = self.queries(unit);
         let layout = Layout { encoding: Some(self.dot.encoding), capacity: count, cols: self.width };
         let (queries, head) = (Sink::new(workspace.queries, count, layout), &mut *workspace.scores);
         vectorize!(self.vectors, simd => for query in 0..count {
             self.prepare_head(simd, unit.first_row + query / self.group, unit.kv_head * self.group + query % self.group, head);
-            for start in (0..self.width).step_by(WIDTH) {
-                // SAFETY: the workspace is this thread's.
-                unsafe { queries.store(query, start, self.width, load(simd, head, start, 0.0)) };
-            }
+            // SAFETY: the workspace is this thread's.
+            unsafe { queries.store_row(query, 0..self.width, #[inline(always)] |i| load(simd, head, i, 0.0)) };
         });
     }
 
@@ -103,6 +104,13 @@ impl Job<'_> {
         let (first, end) = (visible.start.max(span * self.span) / TILE * TILE, visible.end.min((span + 1) * self.span));
         let mut tile = TileStrips { start: 0, pages: 0..0, keys: [Strip::UNUSED; _], values: [Strip::UNUSED; _] };
         for start in (first..end).step_by(TILE) {
+            if unit.positions.len() == unit.sequence.rows && start + TILE > unit.positions.start {
+                self.write_cache(
+                    unit,
+                    unit.positions.start.max(start)..unit.positions.end.min(start + TILE),
+                    workspace.scores,
+                );
+            }
             self.find_tile(unit, start, &mut tile);
             for query in (0..self.queries(unit)).step_by(QUERIES) {
                 self.run_tile(unit, &tile, query..self.queries(unit).min(query + QUERIES), workspace, partials);
@@ -110,27 +118,27 @@ impl Job<'_> {
         }
     }
 
-    /// While a tile's keys are read its values are prefetched, and while those are read, the next tile's keys.
+    /// While a page is read, the one a tile further on is prefetched, be it this unit's or the next one's.
     fn find_tile(&self, unit: &Unit, start: usize, tile: &mut TileStrips) {
-        let (visible, pages) = (self.visible(unit), &unit.sequence.pages);
-        let keys = |page: usize| self.cache.keys(pages[page], self.attention.layer, unit.kv_head).cast_const();
+        let (visible, layer) = (self.visible(unit), self.attention.layer);
         let (strip_words, strips) = (self.cache.strip_words, self.width / WIDTH);
-        let value_words = strip_words / strips;
+        let pages = &unit.sequence.pages[..visible.end.div_ceil(PAGE)];
         tile.start = start;
-        tile.pages = visible.start.saturating_sub(start) / PAGE..(visible.end - start).div_ceil(PAGE).min(PAGES);
+        tile.pages = visible.start.saturating_sub(start) / PAGE..(pages.len() - start / PAGE).min(PAGES);
         for (index, page) in tile.pages.clone().map(|page| start / PAGE + page).enumerate() {
-            let values = keys(page).wrapping_add(strip_words);
-            tile.keys[index] = Strip { words: keys(page), ahead: values.cast() };
-            // After the last tile comes the same sequence's next head, most likely.
-            let next = if page + PAGES < pages.len() {
-                keys(page + PAGES)
-            } else {
-                keys(page % PAGES).wrapping_add(2 * strip_words)
+            let keys = self.cache.keys(pages[page], layer, unit.kv_head);
+            let further = page + PAGES.min(pages.len());
+            let (next_pages, next_head) = unit.next;
+            let ahead = match pages.get(further) {
+                Some(&page) => self.cache.keys(page, layer, unit.kv_head),
+                None => {
+                    next_pages.get(further - pages.len()).map_or(keys, |&page| self.cache.keys(page, layer, next_head))
+                }
             };
-            for strip in 0..strips {
-                let offset = strip * value_words;
-                tile.values[index * strips + strip] =
-                    Strip { words: values.wrapping_add(offset), ahead: next.wrapping_add(offset).cast() };
+            let strip = |offset| Strip { words: keys.wrapping_add(offset), ahead: ahead.wrapping_add(offset).cast() };
+            tile.keys[index] = strip(0);
+            for (number, values) in tile.values[index * strips..][..strips].iter_mut().enumerate() {
+                *values = strip(strip_words + number * PAGE / depth(self.shape.operand) * WIDTH);
             }
         }
     }
@@ -158,11 +166,13 @@ impl Job<'_> {
             out_stride: TILE,
             finish: Finish::Store,
         };
-        // SAFETY: `Device` has checked the pages, no thread writes the cache now, and the workspace has these rows.
+        // SAFETY: `Device` has checked the pages, no other thread writes them now, and the workspace has these rows.
         unsafe { self.dot.multiply(&scores) };
 
-        let mut factors = [1.0; QUERIES];
-        vectorize!(self.vectors, simd => self.weigh(simd, unit, tile, queries.clone(), workspace, partials, &mut factors));
+        let factors = vectorize!(self.vectors, simd => {
+            let highest = self.score(simd, unit, tile.start, queries.clone(), workspace.scores);
+            self.weigh(highest, queries.clone(), workspace, partials).to_array()
+        });
 
         let outputs = Product {
             x: workspace.weights[encoding.words(first_key)..].as_ptr(),
@@ -180,55 +190,67 @@ impl Job<'_> {
         unsafe { self.dot.multiply(&outputs) };
     }
 
-    /// Turns dots into weights, and brings each query's maximum and total up to date. Where a maximum rises, `factors`
-    /// gets the power of two that rescales the output.
+    /// Turns the dots of the tile at `start` into masked scores, and returns each query's highest. A NaN may upset
+    /// that, but it makes the query's total NaN in any case.
     #[inline(always)]
-    #[allow(clippy::too_many_arguments, reason = "the middle of `run_tile`, apart so as to be vectorised")]
-    fn weigh<S: Simd>(
-        &self,
-        simd: S,
-        unit: &Unit,
-        tile: &TileStrips,
-        queries: Range<usize>,
-        workspace: &mut Workspace,
-        partials: &mut Partials,
-        factors: &mut [f32],
-    ) {
-        let (encoding, scale) = (self.dot.encoding, self.attention.score_scale());
+    fn score<S: Simd>(&self, simd: S, unit: &Unit, start: usize, queries: Range<usize>, dots: &mut [f32]) -> f32x16<S> {
+        let scale = self.attention.score_scale();
         let seen_by_all = self.attention.first_visible(unit.positions.end - 1)..unit.positions.start + 1;
-        let masked = tile.start < seen_by_all.start || tile.start + TILE > seen_by_all.end;
-        let dots = workspace.scores.as_chunks::<WIDTH>().0.as_chunks::<PAGES>().0;
-        let weight_rows = workspace.weights.chunks_exact_mut(encoding.words(SEGMENT));
-        for (((query, dots), out), factor) in queries.zip(dots).zip(weight_rows).zip(factors) {
+        let masked = start < seen_by_all.start || start + TILE > seen_by_all.end;
+        let rows = dots.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<PAGES>().0;
+        let mut highest = [splat(simd, f32::NEG_INFINITY); QUERIES];
+        for ((query, row), highest) in queries.zip(rows).zip(&mut highest) {
             let mut scores = [splat(simd, 0.0); PAGES];
             for page in 0..PAGES {
-                scores[page] = f32x16::load_array_ref(simd, &dots[page]) * scale;
+                scores[page] = f32x16::load_array_ref(simd, &row[page]) * scale;
             }
             if masked {
-                let position = unit.positions.start + query / self.group;
+                let position = unit.positions.start + (query as u32 / self.group as u32) as usize;
                 let first = self.attention.first_visible(position);
                 for (page, scores) in scores.iter_mut().enumerate() {
-                    let keys = count_from(simd, tile.start + page * PAGE);
+                    let keys = count_from(simd, start + page * PAGE);
                     let visible = keys.simd_ge(first as i32) & keys.simd_le(position as i32);
                     *scores = visible.select(*scores, splat(simd, f32::NEG_INFINITY));
                 }
             }
-
-            // A NaN score may upset the maximum, but it makes the total NaN in any case.
-            let mut max = partials.maxima[query];
-            let highest = scores[0].max(scores[1]).max(scores[2].max(scores[3]));
-            if highest.simd_gt(max).any_true() {
-                let risen = highest.reduce_max().ceil();
-                (*factor, max) = (power_of_two(max - risen), risen);
-                partials.maxima[query] = max;
+            for page in 0..PAGES {
+                scores[page].store_array(&mut row[page]);
             }
+            *highest = scores[0].max(scores[1]).max(scores[2].max(scores[3]));
+        }
+        fold_each(
+            &highest,
+            #[inline(always)]
+            |a, b| a.max(b),
+        )
+    }
 
-            let mut weights = scores;
-            for weights in &mut weights {
-                *weights = attention_weight(*weights - max, encoding.operand());
+    /// Turns scores into weights, and brings each query's maximum and total up to date. Returns the powers of two that
+    /// rescale the outputs.
+    #[inline(always)]
+    fn weigh<S: Simd>(
+        &self,
+        highest: f32x16<S>,
+        queries: Range<usize>,
+        workspace: &mut Workspace,
+        partials: &mut Partials,
+    ) -> f32x16<S> {
+        let (simd, encoding) = (highest.simd, self.dot.encoding);
+        let before = load(simd, partials.maxima, queries.start, 0.0);
+        let maxima = before.max(highest.ceil());
+        store(maxima, partials.maxima, queries.start);
+
+        let rows = workspace.scores.as_chunks::<WIDTH>().0.as_chunks::<PAGES>().0;
+        let weight_rows = workspace.weights.chunks_exact_mut(encoding.words(SEGMENT));
+        let mut sums = [splat(simd, 0.0); QUERIES];
+        for (((row, &max), out), sum) in
+            rows.iter().zip(&partials.maxima[queries.clone()]).zip(weight_rows).zip(&mut sums)
+        {
+            let mut weights = [splat(simd, 0.0); PAGES];
+            for page in 0..PAGES {
+                weights[page] = attention_weight(f32x16::load_array_ref(simd, &row[page]) - max, encoding.operand());
             }
-            let total = fold((weights[0] + weights[2]) + (weights[1] + weights[3]));
-            partials.totals[query] = partials.totals[query].mul_add(*factor, total);
+            *sum = (weights[0] + weights[2]) + (weights[1] + weights[3]);
             let out = out.as_chunks_mut::<WIDTH>().0;
             if encoding == Encoding::Paired {
                 f32x16::from_bits(pair(weights[0], weights[1])).store_array(&mut out[0]);
@@ -239,5 +261,20 @@ impl Job<'_> {
                 }
             }
         }
+
+        let (factors, sums) = (
+            power_of_two(before - maxima),
+            fold_each(
+                &sums,
+                #[inline(always)]
+                |a, b| a + b,
+            ),
+        );
+        store(
+            load(simd, partials.totals, queries.start, 0.0).mul_add_precise(factors, sums),
+            partials.totals,
+            queries.start,
+        );
+        factors
     }
 }

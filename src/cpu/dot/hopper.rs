@@ -5,7 +5,7 @@
 
 use super::{Finish, Kernel, Product, Tile, Token};
 use crate::cpu::isa::Vectors;
-use crate::cpu::memory::prefetch;
+use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::simd::*;
 use crate::numerics::SEGMENT;
 use crate::numerics::tensor_core::{self, BLOCK, FRACTION_BITS};
@@ -57,7 +57,7 @@ unsafe fn chains<S: Simd>(simd: S, tile: &Tile) {
                 let mut weights = [splat(simd, 0.0); BLOCK];
                 for (step, pair) in (first..).zip(weights.as_chunks_mut().0) {
                     *pair = unpair(read(simd, strip.words.add(step * WIDTH)));
-                    prefetch(strip.ahead.wrapping_add(tile.ahead_start + step * tile.ahead_step));
+                    prefetch(strip.ahead.wrapping_add(tile.ahead_start + step * tile.ahead_step), Purpose::Later);
                 }
                 for (row, sum) in sums.iter_mut().enumerate() {
                     *sum = block(&*x.add(row * SEGMENT).cast(), &weights, *sum);

@@ -115,9 +115,12 @@ impl Dot {
             };
             let level = [2, 1].into_iter().find(suits).unwrap_or(0);
             let kernels = &self.kernels[level];
-            let tiles = (product.rows as u32).div_ceil(kernels.len() as u32);
+            let (rows, mut tiles, mut height, mut taller) = (product.rows as u32, 1, product.rows as u32, 0);
+            if product.rows > kernels.len() {
+                tiles = rows.div_ceil(kernels.len() as u32);
+                (height, taller) = (rows / tiles, rows % tiles);
+            }
             let ahead_step = (product.ahead as u32).div_ceil(tiles * product.steps as u32) as usize;
-            let (height, taller) = (product.rows as u32 / tiles, product.rows as u32 % tiles);
             let mut tile = Tile { product: *product, ahead_start: 0, ahead_step };
             tile.product.w = product.w.wrapping_add(strip);
             tile.product.out = product.out.wrapping_add(strip * WIDTH);

@@ -2,7 +2,7 @@
 
 use super::{Finish, Kernel, Product, Tile, Token, table};
 use crate::cpu::isa::Vectors;
-use crate::cpu::memory::prefetch;
+use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::simd::*;
 use crate::numerics::SEGMENT;
 
@@ -91,7 +91,10 @@ pub(super) unsafe fn chains<S: Simd, T: Step<S>, const ROWS: usize, const STRIPS
                 let mut words = [u32x16::splat(simd, 0); STRIPS];
                 for strip in 0..STRIPS {
                     words[strip] = read(simd, strips[strip].words.wrapping_add(step * WIDTH));
-                    prefetch(strips[strip].ahead.wrapping_add(ahead));
+                    prefetch(
+                        strips[strip].ahead.wrapping_add(ahead),
+                        if ROWS <= 4 { Purpose::Soon } else { Purpose::Later },
+                    );
                 }
                 T::step(&mut sums, x, words);
                 x = x.wrapping_add(T::X_STEP);

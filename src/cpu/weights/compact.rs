@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use fearless_simd::u16x32;
 
-use crate::cpu::memory::prefetch;
+use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::simd::*;
 
 /// Patches beyond those in the headers of a panel's blocks. A patch is a half-word's index above its value.
@@ -100,7 +100,7 @@ pub(super) fn expand<S: Simd>(simd: S, stored: &[u32], spill: &Spill, expanded: 
             store_halves((b & OWN_BITS) + base, &mut quad[1]);
             store_halves((c & OWN_BITS) + base, &mut quad[2]);
             store_halves(d + base, &mut quad[3]);
-            prefetch(ahead);
+            prefetch(ahead, Purpose::Soon);
             ahead = ahead.wrapping_add(ahead_step);
         }
     }
