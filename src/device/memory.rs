@@ -112,7 +112,7 @@ impl Device {
             format!("a head must have from 1 to {MAX_HEAD_DIM} elements, not {}", shape.head_dim)
         })?;
         check_size("the KV cache", shape.page_bytes().saturating_mul(shape.pages))?;
-        Ok(KvCache { shape, data: self.backend().allocate_cache(shape)?, device: self.id })
+        Ok(KvCache { shape, id: super::unique_id(), data: self.backend().allocate_cache(shape)?, device: self.id })
     }
 
     /// Replaces what `indices` holds, reusing its memory.

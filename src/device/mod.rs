@@ -12,6 +12,7 @@ pub mod slices;
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 pub use open::{DeviceOptions, Target};
 
@@ -42,8 +43,7 @@ pub struct Device {
 
 impl Device {
     pub(crate) fn new(backend: Box<dyn Backend>, numerics: Numerics) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        Self { backend, numerics, id: NEXT_ID.fetch_add(1, Ordering::Relaxed) }
+        Self { backend, numerics, id: unique_id() }
     }
 
     /// The back end, with this thread in the default floating-point environment until the end of the statement.
@@ -95,6 +95,15 @@ impl Device {
         self.backend.synchronize()
     }
 
+    /// How long `ops` take: by the clock on a CPU, and on a GPU by its own events, starting from a cold cache.
+    pub fn time(&mut self, ops: impl FnOnce(&mut Self) -> Result<()>) -> Result<Duration> {
+        self.backend.start_timer()?;
+        let start = Instant::now();
+        ops(self)?;
+        let elapsed = start.elapsed();
+        Ok(self.backend.stop_timer()?.unwrap_or(elapsed))
+    }
+
     /// Runs `ops`, which a GPU may record and later replay without calling it.
     ///
     /// Calls with one `key` must issue the same ops on the same objects, with the same shapes and order. What tensors,
@@ -106,6 +115,11 @@ impl Device {
         let issued = ops(self);
         issued.clone().and(self.backend.end_repeat(issued.is_ok()))
     }
+}
+
+fn unique_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 struct Computing<'a> {

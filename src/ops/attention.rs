@@ -34,6 +34,8 @@ impl CacheShape {
 /// The keys and values of every layer, in pages that the caller hands out to sequences.
 pub struct KvCache {
     pub(crate) shape: CacheShape,
+    /// Differs for every cache that this process makes, which an address doesn't.
+    pub(crate) id: u64,
     pub(crate) data: Opaque,
     pub(crate) device: u64,
 }

@@ -1,6 +1,7 @@
 //! The trait that the reference, the CPU kernels and the CUDA kernels implement.
 
 use std::any::Any;
+use std::time::Duration;
 
 use super::{
     Attention, Batch, CacheShape, Data, Format, Indices, KvCache, Outcome, Readout, Shape, Tensor, Weights,
@@ -119,6 +120,13 @@ pub(crate) trait Backend: Send {
     /// Waits until every op issued so far has finished.
     fn synchronize(&mut self) -> Result<()> {
         Ok(())
+    }
+    fn start_timer(&mut self) -> Result<()> {
+        Ok(())
+    }
+    /// The time since `start_timer` by the device's own clock, if it has one.
+    fn stop_timer(&mut self) -> Result<Option<Duration>> {
+        Ok(None)
     }
     /// See [`Device::repeat`](crate::Device::repeat).
     fn begin_repeat(&mut self, _key: u64) -> Result<Repeated> {

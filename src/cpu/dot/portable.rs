@@ -47,10 +47,10 @@ impl<S: Simd, const PAIRS: bool> Step<S> for Fma<PAIRS> {
     }
 }
 
-/// Tiles fill 24 of 32 registers with accumulators, or 12 of AVX2's 16.
+/// Tiles fill 24 of 32 registers with accumulators, or 10 of AVX2's 16, where widening takes four more.
 pub(super) fn kernels<const PAIRS: bool>(vectors: Vectors) -> [Vec<Kernel>; 3] {
     fn narrow<S: Token, const PAIRS: bool>(_: S) -> [Vec<Kernel>; 3] {
-        table!(kernel[S, PAIRS]; 1: [1 2 3 4 5 6], 2: [1 2], 4: [1])
+        table!(kernel[S, PAIRS]; 1: [1 2 3 4 5], 2: [1 2], 4: [1])
     }
     match vectors {
         #[cfg(target_arch = "x86_64")]
