@@ -4,16 +4,24 @@ mod audit;
 mod bench;
 mod doctor;
 mod generate;
+mod lines;
 mod options;
 mod output;
+mod prompts;
+mod resume;
 mod score;
 mod serve;
 mod sweep;
 mod verify;
 
+use std::io;
 use std::process::ExitCode;
 
-use clap::Parser;
+use anyhow::{Result, bail};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, FromArgMatches, Parser};
+
+use output::Status;
 
 /// Deterministic LLM inference: the same logits, bit for bit, at any batch size, on any CPU or GPU.
 #[derive(Parser)]
@@ -27,21 +35,63 @@ enum Command {
     Bench(bench::Args),
     Serve(serve::Args),
     Doctor(doctor::Args),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 pub fn main() -> ExitCode {
-    let result = match Command::parse() {
-        Command::Audit(args) => audit::run(args),
-        Command::Generate(args) => generate::run(args),
-        Command::Score(args) => score::run(args),
-        Command::Verify(args) => verify::run(args),
-        Command::Sweep(args) => sweep::run(args),
-        Command::Bench(args) => bench::run(args),
-        Command::Serve(args) => serve::run(args),
-        Command::Doctor(args) => doctor::run(args),
-    };
-    result.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
-        ExitCode::from(2)
+    run().unwrap_or_else(|error| {
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return Status::ClosedPipe.into();
+        }
+        output::note(output::one_line(format_args!("error: {error:#}")));
+        Status::Error.into()
     })
+}
+
+fn run() -> Result<ExitCode> {
+    // A negative number is a value, so that its own parser can accept it or say what is wrong with it.
+    let values = |arg: clap::Arg| {
+        let takes_values = arg.get_action().takes_values();
+        arg.allow_negative_numbers(takes_values)
+    };
+    let parser = Command::command().mut_subcommands(|command| command.mut_args(values));
+    match parser.try_get_matches().and_then(|matches| Command::from_arg_matches(&matches)) {
+        Ok(Command::Audit(args)) => audit::run(args),
+        Ok(Command::Generate(args)) => generate::run(args),
+        Ok(Command::Score(args)) => score::run(args),
+        Ok(Command::Verify(args)) => verify::run(args),
+        Ok(Command::Sweep(args)) => sweep::run(args),
+        Ok(Command::Bench(args)) => bench::run(args),
+        Ok(Command::Serve(args)) => serve::run(args),
+        Ok(Command::Doctor(args)) => doctor::run(args),
+        Ok(Command::Completions { shell }) => completions(shell),
+        Err(error) => usage(&error),
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "samebits", &mut script);
+    output::print(String::from_utf8(script)?).map(|()| ExitCode::SUCCESS)
+}
+
+/// Prints help, or makes one line of clap's message and its hints.
+fn usage(error: &clap::Error) -> Result<ExitCode> {
+    let text = error.to_string();
+    match error.kind() {
+        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => output::print(text).map(|()| ExitCode::SUCCESS),
+        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+            output::note(text.trim_end());
+            Ok(Status::Error.into())
+        }
+        _ => {
+            let is_advice = |part: &&str| part.starts_with("Usage:") || part.starts_with("For more information");
+            let parts: Vec<&str> = text.split("\n\n").take_while(|part| !is_advice(part)).map(str::trim).collect();
+            bail!("{}", parts.join("; ").trim_start_matches("error: "))
+        }
+    }
 }

@@ -1,1 +1,121 @@
-//! Where results and progress go.
+//! What every command needs to print, to show progress, to save a file and to be interrupted.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::fs;
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+
+/// How a command ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Success = 0,
+    Diverged = 1,
+    Error = 2,
+    Inconclusive = 3,
+    /// 128 + SIGINT, as a shell reports it.
+    Interrupted = 130,
+    /// 128 + SIGPIPE.
+    ClosedPipe = 141,
+}
+
+impl From<Status> for ExitCode {
+    fn from(status: Status) -> Self {
+        Self::from(status as u8)
+    }
+}
+
+/// Writes to standard output at once. Unlike `print!`, it returns an error for a closed pipe or a full disk.
+pub fn print(text: impl Display) -> Result<()> {
+    let mut out = io::stdout().lock();
+    out.write_all(text.to_string().as_bytes()).and_then(|()| out.flush()).context("can't write to standard output")
+}
+
+/// [`print`], with a line end.
+pub fn print_line(text: impl Display) -> Result<()> {
+    print(format_args!("{text}\n"))
+}
+
+/// Prints `value` as one line of JSON.
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print_line(serde_json::to_string(value)?)
+}
+
+/// Prints text of a model's or a user's: as it is to a file or a pipe, and [`harmless`] to a terminal.
+pub fn print_text(text: &str) -> Result<()> {
+    if io::stdout().is_terminal() { print(harmless(text)) } else { print(text) }
+}
+
+/// Writes a [`harmless`] line to standard error. If that is closed, there is nobody to tell.
+pub fn note(text: impl Display) {
+    let _ = io::stderr().write_all(format!("{}\n", harmless(&text.to_string())).as_bytes());
+}
+
+/// `text` with its control characters spelt out, so that it can't command a terminal. Newlines and tabs stay.
+pub fn harmless(text: &str) -> Cow<'_, str> {
+    let commands = |c: char| c.is_control() && c != '\n' && c != '\t';
+    if !text.contains(commands) {
+        return text.into();
+    }
+    text.chars().map(|c| if commands(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+/// `text` as one [`harmless`] line.
+pub fn one_line(text: impl Display) -> String {
+    harmless(&text.to_string().lines().map(str::trim).collect::<Vec<_>>().join(" ")).into_owned()
+}
+
+/// A bar on standard error that counts `unit`s, if that is a terminal. It clears itself when dropped.
+pub fn progress_bar(total: Option<u64>, unit: &str) -> ProgressBar {
+    let (bar, template) = match total {
+        Some(total) => (ProgressBar::new(total), format!("{{bar:30}} {{pos}}/{{len}} {unit}, {{eta}} left {{msg}}")),
+        None => (ProgressBar::no_length(), format!("{{spinner}} {{pos}} {unit} in {{elapsed}} {{msg}}")),
+    };
+    styled(bar, &template)
+}
+
+pub fn styled(bar: ProgressBar, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("the templates are constants");
+    bar.with_style(style).with_finish(ProgressFinish::AndClear)
+}
+
+/// Replaces a file in one step, so that a failure leaves the old one whole.
+pub fn write_file(path: &Path, contents: &[u8]) -> Result<()> {
+    let write = || {
+        // A link is followed, and a device such as /dev/stdout is written to and never replaced.
+        let (old, target) = (fs::metadata(path).ok(), fs::canonicalize(path).unwrap_or_else(|_| path.into()));
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            return fs::write(path, contents);
+        }
+        let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+        old.map_or(Ok(()), |old| file.as_file().set_permissions(old.permissions()))?;
+        file.as_file_mut().write_all(contents)?;
+        file.as_file().sync_all()?;
+        file.persist(target).map(drop).map_err(io::Error::from)
+    };
+    write().with_context(|| format!("can't write {}", path.display()))
+}
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// From now on Ctrl-C only sets [`interrupted`], and a second one ends the process.
+pub fn catch_interrupts() {
+    // This fails only if a handler is set already, or can't be: Ctrl-C then keeps the effect that it had.
+    let _ = ctrlc::set_handler(|| {
+        if INTERRUPTED.swap(true, Ordering::Relaxed) {
+            std::process::exit(Status::Interrupted as i32);
+        }
+    });
+}
+
+/// Whether Ctrl-C was pressed since [`catch_interrupts`].
+pub fn interrupted() -> bool {
+    INTERRUPTED.load(Ordering::Relaxed)
+}

@@ -1,1 +1,31 @@
-//! The `receipt` module.
+//! From what a user asks to a request, and from its completion to a receipt that anyone can recompute.
+//!
+//! ```
+//! use samebits::receipt::{Identity, Job, Settings, Verdict};
+//! use samebits::text::{Chat, Prompt};
+//!
+//! let checkpoint = samebits::checkpoint::Checkpoint::open("random:tiny")?;
+//! let mut engine = samebits::engine::Engine::load(&checkpoint, samebits::Device::cpu()?)?;
+//! let settings = Settings { temperature: Some(0.8), max_tokens: Some(8), ..Settings::default() };
+//! let job = Job::new(Prompt::Chat(Chat::user("Hi")), settings.resolve(&checkpoint)?, engine.tokenizer())?;
+//! let completion = engine.complete(job.request())?;
+//! let receipt = job.receipt(&Identity::of(&engine)?, &completion)?;
+//! assert_eq!(samebits::receipt::verify(&mut engine, receipt)?, Verdict::Verified);
+//! # Ok::<(), samebits::Error>(())
+//! ```
+
+mod format;
+mod identity;
+mod job;
+mod queue;
+mod score;
+mod settings;
+mod verify;
+
+pub use format::{Receipt, VERSION};
+pub use identity::{Identity, ModelIdentity, NumericsIdentity};
+pub use job::Job;
+pub use queue::Queue;
+pub use score::Score;
+pub use settings::{Parameters, Settings};
+pub use verify::{Mismatch, Verdict, Verifier, verify};

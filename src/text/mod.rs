@@ -7,6 +7,7 @@ mod template;
 mod tojson;
 mod tokenizer;
 
-pub use prompt::{Chat, Prompt};
+pub use prompt::{Chat, Framing, Prompt};
 pub use stream::TextStream;
+pub(crate) use stream::check_stops;
 pub use tokenizer::{MAX_PROMPT_BYTES, Tokenizer};

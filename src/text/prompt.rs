@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::Tokenizer;
 use crate::{Error, Result};
 
 /// What a model is given. [`Tokenizer::encode_prompt`](super::Tokenizer::encode_prompt) turns it into ids.
@@ -43,15 +44,6 @@ impl Chat {
         Self::new(vec![json!({"role": "user", "content": content})])
     }
 
-    /// Puts a system message first, unless there is one.
-    #[must_use]
-    pub fn with_system(mut self, content: &str) -> Self {
-        if self.messages.first().is_none_or(|first| first["role"] != "system") {
-            self.messages.insert(0, json!({"role": "system", "content": content}));
-        }
-        self
-    }
-
     /// The messages as templates expect them: each content is one string.
     pub(super) fn plain_messages(&self) -> Result<Vec<Value>> {
         if self.messages.is_empty() {
@@ -75,5 +67,45 @@ impl Chat {
             Ok(message)
         };
         self.messages.iter().zip(1..).map(plain).collect()
+    }
+}
+
+/// How a user's text or messages become a [`Prompt`]. The default applies the chat template, if the model has one.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Framing {
+    /// Leaves text as it is.
+    pub raw: bool,
+    /// A system message, for conversations that have none.
+    pub system: Option<String>,
+    /// See [`Chat::arguments`].
+    pub arguments: Map<String, Value>,
+    /// See [`Chat::date`].
+    pub date: Option<String>,
+}
+
+impl Framing {
+    /// Text as the user's message, or as text to continue.
+    pub fn text(&self, text: &str, tokenizer: &Tokenizer) -> Result<Prompt> {
+        let needs_template = self.system.is_some() || !self.arguments.is_empty();
+        if text.is_empty() {
+            Err(Error::Request("the prompt is empty".into()))
+        } else if self.raw && needs_template {
+            Err(Error::Request("a raw prompt takes no system message and no template arguments".into()))
+        } else if self.raw || !(needs_template || tokenizer.has_chat_template()) {
+            Ok(Prompt::Text(text.into()))
+        } else {
+            Ok(self.messages(Chat::user(text).messages))
+        }
+    }
+
+    /// A conversation.
+    pub fn messages(&self, mut messages: Vec<Value>) -> Prompt {
+        if let Some(system) = &self.system
+            && messages.first().is_some_and(|first| first["role"] != "system")
+        {
+            messages.insert(0, json!({"role": "system", "content": system}));
+        }
+        let date = self.date.as_deref().unwrap_or(Chat::DATE).into();
+        Prompt::Chat(Chat { messages, arguments: self.arguments.clone(), date })
     }
 }

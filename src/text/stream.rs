@@ -37,10 +37,7 @@ pub struct TextStream {
 impl TextStream {
     /// A stream that ends at the first of `stops` to be complete. There may be 64, of 1 to 1,024 bytes each.
     pub fn new(tokenizer: &Tokenizer, stops: &[String]) -> Result<Self> {
-        if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
-            let problem = format!("must be at most {MAX_STOPS} strings, of 1 to {MAX_STOP_BYTES} bytes each");
-            return Err(Error::Parameter { name: "stop", problem });
-        }
+        check_stops(stops)?;
         let (tokenizer, stops) = (tokenizer.clone(), stops.to_vec());
         Ok(Self { tokenizer, stops, partial: Vec::new(), held: String::new(), stopped: None })
     }
@@ -89,4 +86,12 @@ impl TextStream {
             self.held.truncate(self.held.len() - self.stop().map_or(0, str::len));
         }
     }
+}
+
+pub(crate) fn check_stops(stops: &[String]) -> Result<()> {
+    if stops.len() <= MAX_STOPS && stops.iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len())) {
+        return Ok(());
+    }
+    let problem = format!("must be at most {MAX_STOPS} strings, of 1 to {MAX_STOP_BYTES} bytes each");
+    Err(Error::Parameter { name: "stop", problem })
 }

@@ -66,6 +66,8 @@ impl Tokenizer {
     /// The ids of a prompt in any form.
     pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
         match prompt {
+            // A start token alone would make a prompt of it.
+            Prompt::Text(text) if text.is_empty() => Err(Error::Request("the prompt is empty".into())),
             Prompt::Text(text) => self.encode(text),
             // The template writes the start token itself.
             Prompt::Chat(chat) => self.ids(&self.render(chat)?, false),

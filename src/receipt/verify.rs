@@ -1,0 +1,193 @@
+//! Recomputing receipts. The stored output is given to the engine as a draft, so all its steps run as one prefill,
+//! and the sampler still makes its own choice at each.
+
+use std::fmt::{self, Debug};
+
+use super::format::step_digests;
+use super::{Identity, Queue, Receipt};
+use crate::engine::{Completion, Engine, Request};
+use crate::text::{Prompt, Tokenizer};
+use crate::{Error, Result};
+
+/// The characters of a value that a mismatch shows.
+const EXCERPT: usize = 72;
+
+/// What recomputing a receipt showed.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// The model gives exactly this result for this request.
+    Verified,
+    /// It doesn't, and this is the first difference.
+    Diverged(Mismatch),
+    /// The receipt was made with other weights, other files or other numerics, so nothing was recomputed.
+    OtherModel(Mismatch),
+    /// The request can't be run.
+    Failed(Error),
+}
+
+/// One field of a receipt that isn't what it should be.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Mismatch {
+    /// The field, as the receipt spells it.
+    pub field: &'static str,
+    /// The step of the output, from 0, if the field has one for each.
+    pub step: Option<usize>,
+    /// What the receipt says.
+    pub recorded: String,
+    /// What was found.
+    pub actual: String,
+}
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { field, step, recorded, actual } = self;
+        let step = step.map(|step| format!(" at step {step}")).unwrap_or_default();
+        write!(f, "{field}{step}: the receipt has {recorded}, but it is {actual}")?;
+        if *field == "token_ids" { f.write_str(" under the receipt's sampling parameters") } else { Ok(()) }
+    }
+}
+
+/// Verifies one receipt on an idle engine.
+pub fn verify(engine: &mut Engine, receipt: Receipt) -> Result<Verdict> {
+    engine.check_idle()?;
+    let mut verifier = Verifier::new(engine)?;
+    verifier.push((), receipt);
+    loop {
+        if let Some(((), verdict)) = verifier.pop() {
+            return Ok(verdict);
+        }
+        verifier.step()?;
+    }
+}
+
+/// Verifies a stream of receipts in batches and in bounded memory. It is driven like a [`Queue`].
+pub struct Verifier<'a, T> {
+    engine: &'a mut Engine,
+    identity: Identity,
+    /// Each tag has a receipt that is being recomputed, or a verdict that needed no recomputing.
+    queue: Queue<(T, Result<Receipt, Verdict>)>,
+}
+
+impl<'a, T> Verifier<'a, T> {
+    /// Hashes the engine's model. The engine must be idle.
+    pub fn new(engine: &'a mut Engine) -> Result<Self> {
+        Ok(Self { identity: Identity::of(engine)?, engine, queue: Queue::default() })
+    }
+
+    /// Whether another receipt should be pushed before the next step.
+    pub fn has_room(&self) -> bool {
+        self.queue.has_room(self.engine)
+    }
+
+    /// Whether every verdict has been popped.
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// Starts on a receipt.
+    pub fn push(&mut self, tag: T, receipt: Receipt) {
+        if let Err(verdict) = check_inputs(&receipt, &self.identity, self.engine.tokenizer()) {
+            return self.push_verdict(tag, verdict);
+        }
+        // A token outside the vocabulary can't be a draft. It is found as a token that the sampler doesn't choose.
+        let vocabulary = self.engine.model().config().vocabulary;
+        let expected = receipt.token_ids.iter().copied().take_while(|&token| (token as usize) < vocabulary).collect();
+        let request = receipt.sampling.request(receipt.prompt_token_ids.clone());
+        self.queue.push(self.engine, (tag, Ok(receipt)), Ok(Request { digests: true, expected, ..request }));
+    }
+
+    /// Gives a verdict that is already known, such as that of a line that can't be read, its place in the order.
+    pub fn push_verdict(&mut self, tag: T, verdict: Verdict) {
+        self.queue.push(self.engine, (tag, Err(verdict)), Err(Error::Request(String::new())));
+    }
+
+    /// Runs one step of the engine. A receipt's work ends at its first wrong token.
+    pub fn step(&mut self) -> Result<()> {
+        self.queue.step(self.engine, |(_, receipt), completion| {
+            let (Ok(receipt), Some(last)) = (receipt, completion.steps.last()) else { return true };
+            receipt.token_ids.get(completion.steps.len() - 1) == Some(&last.token)
+        })
+    }
+
+    /// The oldest receipt's verdict, once it is known.
+    pub fn pop(&mut self) -> Option<(T, Verdict)> {
+        let ((tag, receipt), result) = self.queue.pop()?;
+        let verdict = match (receipt, result) {
+            (Err(verdict), _) => verdict,
+            (_, Err(error)) => Verdict::Failed(error),
+            (Ok(receipt), Ok(run)) => check_outputs(&receipt, &run).map_or_else(Verdict::Diverged, |()| Verdict::Verified),
+        };
+        Some((tag, verdict))
+    }
+}
+
+impl<T> Drop for Verifier<'_, T> {
+    fn drop(&mut self) {
+        self.engine.cancel_all();
+    }
+}
+
+fn check_inputs(receipt: &Receipt, identity: &Identity, tokenizer: &Tokenizer) -> Result<(), Verdict> {
+    check_identity(receipt, identity).map_err(Verdict::OtherModel)?;
+    same("numerics.operand", None, &receipt.numerics.operand, &identity.numerics.operand).map_err(Verdict::Diverged)?;
+    let ids = tokenizer.encode_prompt(&receipt.prompt).map_err(Verdict::Failed)?;
+    let common = receipt.prompt_token_ids.iter().zip(&ids).take_while(|(recorded, actual)| recorded == actual).count();
+    same("prompt_token_ids", None, &receipt.prompt_token_ids[common..], &ids[common..]).map_err(|mismatch| {
+        let recorded = format!("{} from token {common} on", mismatch.recorded);
+        Verdict::Diverged(Mismatch { recorded, actual: format!("{} for its prompt", mismatch.actual), ..mismatch })
+    })
+}
+
+fn check_identity(receipt: &Receipt, Identity { numerics, model }: &Identity) -> Result<(), Mismatch> {
+    same("numerics.profile", None, &receipt.numerics.profile, &numerics.profile)?;
+    same("numerics.version", None, &receipt.numerics.version, &numerics.version)?;
+    same("model.weights", None, &receipt.model.weights, &model.weights)?;
+    same("model.config", None, &receipt.model.config, &model.config)?;
+    same("model.tokenizer", None, &receipt.model.tokenizer, &model.tokenizer)?;
+    if matches!(receipt.prompt, Prompt::Chat(_)) {
+        same_if_any("model.template", None, receipt.model.template.as_ref(), model.template.as_ref())?;
+    }
+    same("model.end_tokens", None, &receipt.model.end_tokens, &model.end_tokens)
+}
+
+fn check_outputs(receipt: &Receipt, run: &Completion) -> Result<(), Mismatch> {
+    let digests = step_digests(run);
+    let lengths = [receipt.token_ids.len(), receipt.logprobs.len(), receipt.step_digests.len(), run.steps.len()];
+    for step in 0..lengths.into_iter().max().unwrap_or(0) {
+        let (at, outcome, token) = (Some(step), run.steps.get(step), receipt.token_ids.get(step));
+        if token.is_some() != outcome.is_some() {
+            let limit = format!("max_tokens {}, ignore_eos {}", receipt.sampling.max_tokens, receipt.sampling.ignore_eos);
+            let explain = |mismatch: Mismatch| Mismatch { actual: format!("{} with {limit}", mismatch.actual), ..mismatch };
+            same_if_any("token_ids", at, token, outcome.map(|outcome| &outcome.token)).map_err(explain)?;
+        }
+        // Other logits explain another token, so they are reported first.
+        same_if_any("step_digests", at, receipt.step_digests.get(step), digests.get(step))?;
+        same_if_any("token_ids", at, token, outcome.map(|outcome| &outcome.token))?;
+        same_if_any("logprobs", at, receipt.logprobs.get(step), outcome.map(|outcome| &outcome.logprob))?;
+    }
+    let common: usize = receipt.text.chars().zip(run.text.chars()).take_while(|(a, b)| a == b).map(|(c, _)| c.len_utf8()).sum();
+    same("text", None, &receipt.text[common..], &run.text[common..])
+        .map_err(|mismatch| Mismatch { recorded: format!("{} from byte {common} on", mismatch.recorded), ..mismatch })?;
+    same_if_any("finish_reason", None, Some(&*receipt.finish_reason), run.finish.as_ref().map(|finish| finish.name()))?;
+    same("digest", None, &receipt.digest, &run.digest.unwrap_or_default().to_string())
+}
+
+fn same<V: PartialEq + Debug + ?Sized>(field: &'static str, step: Option<usize>, recorded: &V, actual: &V) -> Result<(), Mismatch> {
+    same_if_any(field, step, Some(recorded), Some(actual))
+}
+
+fn same_if_any<V: PartialEq + Debug + ?Sized>(
+    field: &'static str,
+    step: Option<usize>,
+    recorded: Option<&V>,
+    actual: Option<&V>,
+) -> Result<(), Mismatch> {
+    if recorded == actual {
+        return Ok(());
+    }
+    let show = |value: Option<&V>| {
+        let text = value.map_or("nothing".into(), |value| format!("{value:?}"));
+        text.char_indices().nth(EXCERPT).map_or(text.clone(), |(end, _)| format!("{}...", &text[..end]))
+    };
+    Err(Mismatch { field, step, recorded: show(recorded), actual: show(actual) })
+}
