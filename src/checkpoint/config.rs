@@ -148,7 +148,8 @@ impl Config {
         let attention_bias = fields.or("attention_bias", false)?;
         let mixture = (family == Family::Qwen3Moe).then(|| mixture(fields, layers)).transpose()?;
 
-        let (sparse_step, dense) = (fields.size("decoder_sparse_step", Some(1))?, fields.or("mlp_only_layers", vec![])?);
+        let (sparse_step, dense) =
+            (fields.size("decoder_sparse_step", Some(1))?, fields.or("mlp_only_layers", vec![])?);
         let each_layer = windows(family, fields, layers)?.into_iter().enumerate().map(|(layer, window)| LayerConfig {
             scale: (1.0 / (head_dim as f64).sqrt()) as f32,
             window,
@@ -264,7 +265,8 @@ fn windows(family: Family, fields: &Fields, layers: usize) -> Result<Vec<Option<
     let switched_off = fields.mentions("sliding_window") && fields.value("sliding_window").is_none();
     let window = (enabled && !switched_off).then(|| fields.size("sliding_window", Some(4096))).transpose()?;
     let Some(types) = fields.get::<Vec<String>>("layer_types")? else {
-        let first = if matches!(family, Family::Qwen2 | Family::Qwen3) { fields.or("max_window_layers", 28)? } else { 0 };
+        let first =
+            if matches!(family, Family::Qwen2 | Family::Qwen3) { fields.or("max_window_layers", 28)? } else { 0 };
         return Ok((0..layers).map(|layer| window.filter(|_| layer >= first)).collect());
     };
     if types.len() != layers {

@@ -103,7 +103,9 @@ fn llama_layer<L: Loader>(config: &Config, layer: usize, loader: &mut L) -> Resu
 
     let mixture = config.mixture.filter(|_| config.each_layer[layer].sparse);
     let (mlps, inner) = match mixture {
-        Some(mixture) => ((0..mixture.experts).map(|e| name(&format!("mlp.experts.{e}"))).collect(), mixture.intermediate),
+        Some(mixture) => {
+            ((0..mixture.experts).map(|e| name(&format!("mlp.experts.{e}"))).collect(), mixture.intermediate)
+        }
         None => (vec![name("mlp")], config.intermediate),
     };
     let up = mlps.iter().flat_map(|mlp| [(format!("{mlp}.gate_proj"), inner), (format!("{mlp}.up_proj"), inner)]);
@@ -131,7 +133,8 @@ fn llama_layer<L: Loader>(config: &Config, layer: usize, loader: &mut L) -> Resu
 fn gpt2_layer<L: Loader>(config: &Config, layer: usize, loader: &mut L) -> Result<Layer<L::Matrix, L::Vector>> {
     let Config { hidden, intermediate, .. } = *config;
     let name = |part: &str| format!("h.{layer}.{part}");
-    let linear = |part, outputs, inputs| Stack { transposed: true, ..Stack::new([(name(part), outputs)], inputs, true) };
+    let linear =
+        |part, outputs, inputs| Stack { transposed: true, ..Stack::new([(name(part), outputs)], inputs, true) };
     Ok(Layer {
         attention_norm: gains(config, &name("ln_1"), loader)?,
         qkv: loader.matrix(linear("attn.c_attn", 3 * hidden, hidden))?,

@@ -69,7 +69,8 @@ fn scaling(config: &Fields, fields: &Fields, context: usize) -> Result<Scaling> 
         }
         "yarn" => (yarn(fields, original, context)?, &YARN_KEYS),
         _ => {
-            let why = if matches!(kind.as_str(), "dynamic" | "longrope") { ", as it depends on the length" } else { "" };
+            let why =
+                if matches!(kind.as_str(), "dynamic" | "longrope") { ", as it depends on the length" } else { "" };
             let supported = "these are: default, linear, llama3, yarn";
             return Err(fields.error(format_args!("the RoPE type {kind:?} is not supported{why}; {supported}")));
         }

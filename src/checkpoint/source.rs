@@ -82,7 +82,8 @@ impl Source {
             return Ok(random::text(config, file));
         }
         let Some(path) = self.path(file)? else { return Ok(None) };
-        let text = fs::read_to_string(&path).map_err(|e| Error::Model(format!("can't read {}: {e}", path.display())))?;
+        let text =
+            fs::read_to_string(&path).map_err(|e| Error::Model(format!("can't read {}: {e}", path.display())))?;
         Ok(Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")))
     }
 

@@ -106,7 +106,9 @@ impl Tensors {
         }
         let expected: HashSet<&String> = inventory.0.iter().map(|(name, _)| name).collect();
         match self.entries.keys().find(|name| !expected.contains(name) && !layout::is_buffer(name)) {
-            Some(name) => Err(Error::Model(format!("the weight {name:?} is unexpected: config.json has no use for it"))),
+            Some(name) => {
+                Err(Error::Model(format!("the weight {name:?} is unexpected: config.json has no use for it")))
+            }
             None => Ok(()),
         }
     }

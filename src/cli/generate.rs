@@ -158,7 +158,11 @@ impl Printer {
     fn new(args: &Args, identity: Option<Identity>) -> Result<Self> {
         // Results on the terminal are their own progress.
         let silent = args.output.is_some() || !io::stdout().is_terminal();
-        let bar = if silent && args.prompts.is_some() { output::progress_bar(None, "outputs") } else { ProgressBar::hidden() };
+        let bar = if silent && args.prompts.is_some() {
+            output::progress_bar(None, "outputs")
+        } else {
+            ProgressBar::hidden()
+        };
         let file = args.output.as_deref().map(OutputFile::open).transpose()?;
         Ok(Self { identity, file, bar, outputs: 0, failed: 0, streamed: None })
     }

@@ -134,7 +134,8 @@ impl Tasks {
 
     fn parse(&self, line: &Line, only_json: bool, origin: &mut Origin) -> Result<(Task, u64)> {
         let text = line.text()?;
-        let opens_object = text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with(['"', '}']));
+        let opens_object =
+            text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with(['"', '}']));
         if !only_json && !opens_object {
             return Ok((self.plain(origin.clone(), text)?, self.defaults.samples));
         }
@@ -145,7 +146,9 @@ impl Tasks {
         ensure!((1..=MAX_SAMPLES).contains(&samples), "n must be from 1 to {MAX_SAMPLES}, not {samples}");
         // Each setting is read apart, so that an error can name it.
         let mut settings = Settings::default();
-        for (name, value) in fields.iter().filter(|(name, _)| !["prompt", "messages", "token_ids"].contains(&name.as_str())) {
+        for (name, value) in
+            fields.iter().filter(|(name, _)| !["prompt", "messages", "token_ids"].contains(&name.as_str()))
+        {
             let one = Value::Object(Map::from_iter([(name.clone(), value.clone())]));
             settings = settings.or(serde_json::from_value(one).with_context(|| name.clone())?);
         }

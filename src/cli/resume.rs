@@ -51,12 +51,17 @@ impl OutputFile {
         }
         let (mut reader, mut line) = (BufReader::new(&self.file), Vec::new());
         let refusal = |kept: &Kept| {
-            format!("{} is not this job's output, so it was left as it is: line {}", self.path.display(), kept.lines + 1)
+            format!(
+                "{} is not this job's output, so it was left as it is: line {}",
+                self.path.display(),
+                kept.lines + 1
+            )
         };
         while reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             if !line.trim_ascii().is_empty() {
                 let task = tasks.next(true)?.context("it is past the end of the input");
-                let failed = task.and_then(|task| check(&line, task, tasks, identity)).with_context(|| refusal(&kept))?;
+                let failed =
+                    task.and_then(|task| check(&line, task, tasks, identity)).with_context(|| refusal(&kept))?;
                 kept.lines += 1;
                 kept.failed += usize::from(failed);
             }
@@ -67,7 +72,8 @@ impl OutputFile {
             // An editor may have dropped the last line end, and then that line is whole and must be this job's too.
             if serde_json::from_slice::<Value>(&line).is_ok() {
                 let task = tasks.next(true)?.context("it is past the end of the input");
-                let failed = task.and_then(|task| check(&line, task, tasks, identity)).with_context(|| refusal(&kept))?;
+                let failed =
+                    task.and_then(|task| check(&line, task, tasks, identity)).with_context(|| refusal(&kept))?;
                 self.write_line("")?;
                 return Ok(Kept { lines: kept.lines + 1, failed: kept.failed + usize::from(failed) });
             }
@@ -79,7 +85,9 @@ impl OutputFile {
     }
 
     pub fn write_line(&mut self, line: &str) -> Result<()> {
-        self.file.write_all(format!("{line}\n").as_bytes()).with_context(|| format!("can't write {}", self.path.display()))
+        self.file
+            .write_all(format!("{line}\n").as_bytes())
+            .with_context(|| format!("can't write {}", self.path.display()))
     }
 }
 
@@ -87,7 +95,10 @@ impl OutputFile {
 fn check(line: &[u8], task: Task, tasks: &mut Tasks, identity: &Identity) -> Result<bool> {
     let text = str::from_utf8(line).unwrap_or_default().trim_start_matches('\u{feff}');
     let fields: Value = serde_json::from_str(text).ok().context("it is not a receipt")?;
-    ensure!(fields["index"] == task.origin.index && fields.get("id") == task.origin.id.as_ref(), "it is for another prompt");
+    ensure!(
+        fields["index"] == task.origin.index && fields.get("id") == task.origin.id.as_ref(),
+        "it is for another prompt"
+    );
     if fields["error"].is_string() {
         return Ok(true);
     }

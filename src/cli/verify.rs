@@ -50,7 +50,11 @@ impl Args {
     fn setup(&self, receipt: &Receipt) -> Setup {
         let model = self.model.as_ref().unwrap_or(&receipt.model.name);
         let recorded = receipt.model.revision.clone().filter(|_| *model == receipt.model.name);
-        Setup { model: model.clone(), revision: self.revision.clone().or(recorded), profile: receipt.numerics.profile.clone() }
+        Setup {
+            model: model.clone(),
+            revision: self.revision.clone().or(recorded),
+            profile: receipt.numerics.profile.clone(),
+        }
     }
 
     fn load(&self, Setup { model, revision, profile }: &Setup) -> Result<Engine> {
@@ -155,7 +159,18 @@ struct Problem {
 impl Report {
     fn new(json: bool) -> Self {
         let (bar, problems) = (output::progress_bar(None, "receipts"), Vec::new());
-        Self { verdict: "", receipts: 0, verified: 0, diverged: 0, other_model: 0, errors: 0, skipped: 0, problems, json, bar }
+        Self {
+            verdict: "",
+            receipts: 0,
+            verified: 0,
+            diverged: 0,
+            other_model: 0,
+            errors: 0,
+            skipped: 0,
+            problems,
+            json,
+            bar,
+        }
     }
 
     fn add(&mut self, line: usize, verdict: Verdict) -> Result<()> {
@@ -209,7 +224,8 @@ impl Report {
             (self.errors, "not checked"),
             (self.skipped, "records of failed prompts skipped"),
         ];
-        let others: String = others.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}")).collect();
+        let others: String =
+            others.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}")).collect();
         let interrupted = if output::interrupted() { "; interrupted before the end" } else { "" };
         format!("{} of {} receipts verified{others}{interrupted}", self.verified, self.receipts)
     }

@@ -24,7 +24,13 @@ pub(super) struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     /// Runs the layers, and leaves the final norm of the rows `outputs` in `x.scratch.normed`.
-    pub fn trunk(&mut self, inputs: &Inputs, outputs: &'a [u32], x: &mut Activations, cache: &mut KvCache) -> Result<()> {
+    pub fn trunk(
+        &mut self,
+        inputs: &Inputs,
+        outputs: &'a [u32],
+        x: &mut Activations,
+        cache: &mut KvCache,
+    ) -> Result<()> {
         let weights = self.weights;
         self.run(Op::Embed, &mut x.all.residual, |device, out| {
             device.embed(&weights.embedding, &inputs.tokens, Epilogue::Store, out)?;
@@ -101,7 +107,12 @@ impl<'a> Pass<'a> {
     }
 
     /// Issues one op, under the control and the probe.
-    fn run(&mut self, op: Op, out: &mut Tensor, issue: impl FnOnce(&mut Device, &mut Tensor) -> Result<()>) -> Result<()> {
+    fn run(
+        &mut self,
+        op: Op,
+        out: &mut Tensor,
+        issue: impl FnOnce(&mut Device, &mut Tensor) -> Result<()>,
+    ) -> Result<()> {
         let (numerics, rows) = (self.device.numerics(), out.shape().rows);
         if self.control == Control::All || self.control == Control::Only(op) {
             self.device.set_order(numerics.conventional_order(rows))?;

@@ -19,7 +19,9 @@ pub(super) fn load(checkpoint: &Checkpoint, device: &mut Device) -> Result<Packe
     if tensors.operand != Operand::Bf16 {
         if device.numerics() == Numerics::Hopper {
             let name = checkpoint.name();
-            return Err(Error::Model(format!("{name} has f16 or f32 weights, but hopper takes only bf16; use portable")));
+            return Err(Error::Model(format!(
+                "{name} has f16 or f32 weights, but hopper takes only bf16; use portable"
+            )));
         }
         check_memory(checkpoint, tensors.operand, device)?;
     }

@@ -150,7 +150,7 @@ impl Model {
         let (config, weights, control) = (checkpoint.config(), &*weights, *control);
         let group = x.logits.capacity();
         let recurs = decode_only && probe.is_none();
-        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((*generation, cache_id(cache), tokens.len(), control));
+        let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((*generation, cache.id, tokens.len(), control));
         let mut ops = |device: &mut Device| {
             let mut pass = Pass { device, config, weights, control, probe: probe.as_mut(), layer: None, rows: None };
             pass.trunk(inputs, outputs, x, cache)?;
@@ -213,7 +213,9 @@ impl Model {
         }
         if let Some(table) = rope {
             let mut rotation = Vec::with_capacity(activations.rotation.shape().elements());
-            sequences.iter().for_each(|sequence| rotation.extend_from_slice(table.rows(sequence.start, sequence.end())));
+            sequences
+                .iter()
+                .for_each(|sequence| rotation.extend_from_slice(table.rows(sequence.start, sequence.end())));
             device.upload(&rotation, &mut activations.rotation)?;
         } else {
             let positions: Vec<u32> = sequences.iter().flat_map(|s| s.start as u32..s.end() as u32).collect();
@@ -221,8 +223,4 @@ impl Model {
         }
         device.set_batch(&mut inputs.batch, sequences)
     }
-}
-
-fn cache_id(cache: &KvCache) -> usize {
-    std::ptr::from_ref(cache).addr()
 }

@@ -211,7 +211,10 @@ impl fmt::Display for Parameters {
             ("stop", &self.stop, !self.stop.is_empty()),
         ];
         write!(f, "temperature {:?}", self.temperature)?;
-        settings.into_iter().filter(|&(.., shown)| shown).try_for_each(|(name, value, _)| write!(f, ", {name} {value:?}"))
+        settings
+            .into_iter()
+            .filter(|&(.., shown)| shown)
+            .try_for_each(|(name, value, _)| write!(f, ", {name} {value:?}"))
     }
 }
 
@@ -232,6 +235,8 @@ fn seed<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
 fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<String>>, D::Error> {
     match Value::deserialize(deserializer)? {
         Value::String(one) => Ok(Some(vec![one])),
-        many => Deserialize::deserialize(many).map_err(|_| de::Error::custom("stop must be a string or a list of them")),
+        many => {
+            Deserialize::deserialize(many).map_err(|_| de::Error::custom("stop must be a string or a list of them"))
+        }
     }
 }

@@ -115,7 +115,9 @@ impl<'a, T> Verifier<'a, T> {
         let verdict = match (receipt, result) {
             (Err(verdict), _) => verdict,
             (_, Err(error)) => Verdict::Failed(error),
-            (Ok(receipt), Ok(run)) => check_outputs(&receipt, &run).map_or_else(Verdict::Diverged, |()| Verdict::Verified),
+            (Ok(receipt), Ok(run)) => {
+                check_outputs(&receipt, &run).map_or_else(Verdict::Diverged, |()| Verdict::Verified)
+            }
         };
         Some((tag, verdict))
     }
@@ -156,8 +158,10 @@ fn check_outputs(receipt: &Receipt, run: &Completion) -> Result<(), Mismatch> {
     for step in 0..lengths.into_iter().max().unwrap_or(0) {
         let (at, outcome, token) = (Some(step), run.steps.get(step), receipt.token_ids.get(step));
         if token.is_some() != outcome.is_some() {
-            let limit = format!("max_tokens {}, ignore_eos {}", receipt.sampling.max_tokens, receipt.sampling.ignore_eos);
-            let explain = |mismatch: Mismatch| Mismatch { actual: format!("{} with {limit}", mismatch.actual), ..mismatch };
+            let limit =
+                format!("max_tokens {}, ignore_eos {}", receipt.sampling.max_tokens, receipt.sampling.ignore_eos);
+            let explain =
+                |mismatch: Mismatch| Mismatch { actual: format!("{} with {limit}", mismatch.actual), ..mismatch };
             same_if_any("token_ids", at, token, outcome.map(|outcome| &outcome.token)).map_err(explain)?;
         }
         // Other logits explain another token, so they are reported first.
@@ -165,14 +169,22 @@ fn check_outputs(receipt: &Receipt, run: &Completion) -> Result<(), Mismatch> {
         same_if_any("token_ids", at, token, outcome.map(|outcome| &outcome.token))?;
         same_if_any("logprobs", at, receipt.logprobs.get(step), outcome.map(|outcome| &outcome.logprob))?;
     }
-    let common: usize = receipt.text.chars().zip(run.text.chars()).take_while(|(a, b)| a == b).map(|(c, _)| c.len_utf8()).sum();
-    same("text", None, &receipt.text[common..], &run.text[common..])
-        .map_err(|mismatch| Mismatch { recorded: format!("{} from byte {common} on", mismatch.recorded), ..mismatch })?;
+    let common: usize =
+        receipt.text.chars().zip(run.text.chars()).take_while(|(a, b)| a == b).map(|(c, _)| c.len_utf8()).sum();
+    same("text", None, &receipt.text[common..], &run.text[common..]).map_err(|mismatch| Mismatch {
+        recorded: format!("{} from byte {common} on", mismatch.recorded),
+        ..mismatch
+    })?;
     same_if_any("finish_reason", None, Some(&*receipt.finish_reason), run.finish.as_ref().map(|finish| finish.name()))?;
     same("digest", None, &receipt.digest, &run.digest.unwrap_or_default().to_string())
 }
 
-fn same<V: PartialEq + Debug + ?Sized>(field: &'static str, step: Option<usize>, recorded: &V, actual: &V) -> Result<(), Mismatch> {
+fn same<V: PartialEq + Debug + ?Sized>(
+    field: &'static str,
+    step: Option<usize>,
+    recorded: &V,
+    actual: &V,
+) -> Result<(), Mismatch> {
     same_if_any(field, step, Some(recorded), Some(actual))
 }
 

@@ -130,7 +130,8 @@ impl Tokenizer {
             return Err(Error::Request(format!("the prompt has {} bytes; the most is {MAX_PROMPT_BYTES}", text.len())));
         }
         // Some tokenizer.json files still hold the padding and truncation that they were trained with.
-        let options = EncodeOptions::default().with_add_special_tokens(add_start).without_padding().without_truncation();
+        let options =
+            EncodeOptions::default().with_add_special_tokens(add_start).without_padding().without_truncation();
         let encodings = self.0.inner.encode(text, &options).wait();
         let encodings = encodings.map_err(|error| Error::Request(format!("the prompt can't be tokenized: {error}")))?;
         Ok(encodings.iter().flat_map(|encoding| encoding.ids()).copied().collect())
