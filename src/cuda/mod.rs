@@ -1,1 +1,122 @@
-//! The `cuda` module.
+//! The CUDA back end: it launches the kernels of `kernels/` through the driver, which is loaded at run time.
+//!
+//! Everything runs in order on one stream. Each `Args` struct here mirrors the one of its kernel, field for field.
+
+mod attention;
+mod backend;
+mod batch;
+mod driver;
+mod experts;
+mod graphs;
+mod matmul;
+mod module;
+mod probe;
+mod reduce;
+mod rows;
+mod sample;
+mod stream;
+mod view;
+mod weights;
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUdevice_attribute as Attribute;
+
+pub(crate) use driver::count;
+use driver::{Address, Context, Growing};
+use graphs::Graphs;
+pub(crate) use module::BUILT;
+use module::{Kernel, Module};
+use stream::Stream;
+
+use crate::numerics::{Numerics, Order};
+use crate::{Error, Result};
+
+const WARP: usize = 32;
+
+pub(crate) struct Cuda {
+    name: String,
+    numerics: Numerics,
+    order: Order,
+    multiprocessors: usize,
+    graphs: Graphs,
+    /// Working memory of the op that is running.
+    scratch: Growing,
+    stream: Stream,
+    module: Module,
+    context: Arc<Context>,
+}
+
+impl Cuda {
+    pub fn open(ordinal: usize, numerics: Numerics) -> Result<Self> {
+        let present = count()?;
+        if ordinal >= present {
+            return Err(Error::Device(format!("there is no cuda:{ordinal}: the driver reports {present} GPU(s)")));
+        }
+        let gpu = driver::Gpu::get(ordinal)?;
+        let name = gpu.name()?;
+        let major = gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let refuse = |why: &str| Err(Error::Device(format!("{name} has compute capability {major}.{minor}, {why}")));
+        if major < 8 {
+            return refuse("but the kernels need 8.0 or later");
+        } else if numerics == Numerics::Hopper && major != 9 {
+            return refuse(
+                "but the hopper profile is the arithmetic of 9.0's tensor cores (H100, H200); \
+                 use --numerics portable, or --device cpu to replay it",
+            );
+        }
+        let context = Context::retain(gpu)?;
+        Ok(Self {
+            name: format!("cuda:{ordinal} ({name})"),
+            numerics,
+            order: numerics.order(),
+            multiprocessors: gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            graphs: Graphs::default(),
+            scratch: Growing::default(),
+            module: Module::load(&context)?,
+            stream: Stream::new(&context)?,
+            context,
+        })
+    }
+
+    /// Chooses tiles as if the GPU had one multiprocessor, so that small shapes reach the tiles meant for large ones.
+    pub fn with_largest_tiles(self) -> Self {
+        Self { name: format!("{} with its largest tiles", self.name), multiprocessors: 1, ..self }
+    }
+
+    fn kernel(&mut self, name: &'static str) -> Result<Kernel> {
+        self.module.kernel(name, &mut self.stream)
+    }
+
+    /// Launches `blocks` blocks, each of enough whole warps for `threads`, up to the kernel's limit.
+    fn launch<A: Copy>(&mut self, name: &'static str, blocks: usize, threads: usize, args: A) -> Result<()> {
+        let kernel = self.kernel(name)?;
+        self.stream.launch(kernel, blocks, threads.clamp(1, kernel.threads).next_multiple_of(WARP), args)
+    }
+
+    /// Launches a kernel whose threads share the quads of `view`.
+    fn launch_over<A: Copy>(&mut self, name: &'static str, view: view::View, args: A) -> Result<()> {
+        const MOST_BLOCKS: usize = 1 << 20;
+        let quads = view.rows * view.cols.div_ceil(4);
+        let blocks = quads.div_ceil(self.kernel(name)?.threads).min(MOST_BLOCKS);
+        self.launch(name, blocks, quads, args)
+    }
+
+    /// Regions of these sizes in bytes, which hold nothing in particular and last until the next call.
+    fn scratch<const N: usize>(&mut self, sizes: [usize; N]) -> Result<[Address; N]> {
+        let sizes = sizes.map(|bytes| bytes.next_multiple_of(256));
+        let mut next = self.scratch.reserve(&self.context, sizes.iter().sum(), "the GPU's working memory")?;
+        Ok(sizes.map(|bytes| {
+            let start = next;
+            next = next.offset(bytes);
+            start
+        }))
+    }
+}
+
+/// A size that a kernel takes as 32 bits.
+fn narrow(size: usize) -> Result<u32> {
+    let too_large = |_| Error::Device(format!("a size of {size} is past the CUDA kernels' limit of 2^31 - 1"));
+    i32::try_from(size).map(|size| size as u32).map_err(too_large)
+}

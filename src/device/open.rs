@@ -2,8 +2,9 @@
 
 use std::{fmt, str::FromStr};
 
-use super::{Device, Isa};
+use super::{Device, Isa, cases};
 use crate::numerics::Numerics;
+use crate::ops::Backend;
 use crate::{Error, Result, cpu};
 
 const MAX_THREADS: usize = 1024;
@@ -60,6 +61,16 @@ pub struct DeviceOptions {
     pub numerics: Numerics,
 }
 
+impl DeviceOptions {
+    pub(super) fn check(self) -> Result<()> {
+        if let (Target::Cuda(_), Some(isa)) = (self.target, self.isa) {
+            let problem = format!("{isa} is a CPU's instruction set, so it can't go with the device {}", self.target);
+            return Err(Error::Parameter { name: "isa", problem });
+        }
+        self.threads.map(checked_threads).transpose().map(drop)
+    }
+}
+
 impl Device {
     /// The CPU at its fastest, with the `portable` profile.
     pub fn cpu() -> Result<Self> {
@@ -73,13 +84,34 @@ impl Device {
 
     /// Opens a device. A GPU is first checked against the reference, and refused if it gives other bits.
     pub fn open(options: DeviceOptions) -> Result<Self> {
+        options.check()?;
         let DeviceOptions { target, isa, threads, numerics } = options;
-        let threads = threads.map(checked_threads).transpose()?;
-        match target {
-            Target::Auto | Target::Cpu => Ok(Self::new(cpu::open(isa, threads, numerics)?, numerics)),
-            Target::Cuda(_) => Err(Error::Device("this build has no CUDA back end".into())),
-        }
+        let gpu = match (target, isa) {
+            (Target::Cuda(ordinal), _) => Some(open_gpu(ordinal, numerics)?),
+            (Target::Auto, None) if KERNELS_BUILT => open_gpu(0, numerics).ok(),
+            (Target::Auto | Target::Cpu, _) => None,
+        };
+        let Some(gpu) = gpu else { return Ok(Self::new(cpu::open(isa, threads, numerics)?, numerics)) };
+        let mut gpu = Self::new(gpu, numerics);
+        let refuse = |error| Error::Device(format!("the GPU failed its check, so use --device cpu: {error}"));
+        cases::quick_check(&mut gpu).map_err(refuse)?;
+        Ok(gpu)
     }
+}
+
+#[cfg(feature = "cuda")]
+const KERNELS_BUILT: bool = crate::cuda::BUILT;
+#[cfg(not(feature = "cuda"))]
+const KERNELS_BUILT: bool = false;
+
+#[cfg(feature = "cuda")]
+fn open_gpu(ordinal: usize, numerics: Numerics) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(crate::cuda::Cuda::open(ordinal, numerics)?))
+}
+
+#[cfg(not(feature = "cuda"))]
+fn open_gpu(_: usize, _: Numerics) -> Result<Box<dyn Backend>> {
+    Err(Error::Device("this build has no CUDA back end: build it with the feature `cuda`".into()))
 }
 
 pub(super) fn checked_threads(threads: usize) -> Result<usize> {

@@ -57,6 +57,9 @@ pub fn cases(operand: Operand) -> Vec<Case> {
         long,
         Setup { window: Some(515), values: Values::Wide, ..long },
         Setup { window: Some(70), ..long },
+        Setup { steps: &[&[508, 1020], &[8, 2], &[2, 8]], ..long },
+        Setup { head_dim: 128, steps: &[&[200], &[1]], ..long },
+        Setup { head_dim: 200, heads: 1, steps: &[&[140], &[2]], ..long },
         Setup { control: true, steps: &[&[300], &[1], &[7]], ..long },
     ];
     let case =

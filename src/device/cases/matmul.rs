@@ -9,7 +9,7 @@ use crate::ops::{Elements, Epilogue, Experts, Format, Indices, Matrix, Shape, We
 use crate::{Device, Result};
 
 /// Rows, outputs and inputs, on both sides of each size at which some kernel changes its tiles.
-const SIZES: [(usize, usize, usize); 22] = [
+const SIZES: [(usize, usize, usize); 30] = [
     (0, 5, 7),
     (2, 0, 7),
     (2, 5, 0),
@@ -32,6 +32,15 @@ const SIZES: [(usize, usize, usize); 22] = [
     (65, 33, 290),
     (130, 140, 280),
     (530, 35, 33),
+    // Deep enough to go round each of a GPU's rings of copies, or to need a second round of segments.
+    (1, 40, 4500),
+    (8, 20, 4200),
+    (15, 70, 1400),
+    (20, 30, 1000),
+    (31, 70, 700),
+    (64, 60, 520),
+    (100, 120, 330),
+    (70, 250, 400),
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -92,6 +101,7 @@ pub fn cases(operand: Operand) -> Vec<Case> {
             cases.push(experts(rows, layer(hidden, 50, values, rows == 5), count, top_k).quick_if(rows == 1));
         }
     }
+    cases.push(experts(140, layer(130, 70, Values::Normal, true), 3, 2));
     cases
 }
 

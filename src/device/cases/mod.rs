@@ -5,10 +5,14 @@
 mod attention;
 mod matmul;
 mod random;
+mod replay;
 mod rows;
 mod sample;
+mod survey;
+mod tensor_core;
 
 pub use random::Random;
+pub use survey::{Finding, Survey};
 
 use super::Device;
 use crate::numerics::{Numerics, Operand};
@@ -74,7 +78,13 @@ pub fn all(numerics: Numerics) -> Vec<Case> {
         Numerics::Hopper => &[Operand::Bf16],
     };
     let dots = operands.iter().flat_map(|&operand| matmul::cases(operand).into_iter().chain(attention::cases(operand)));
-    rows::cases().into_iter().chain(sample::cases()).chain(dots).collect()
+    rows::cases()
+        .into_iter()
+        .chain(sample::cases())
+        .chain(dots)
+        .chain(tensor_core::cases())
+        .chain([replay::case()])
+        .collect()
 }
 
 /// Checks `device` on the quick cases.

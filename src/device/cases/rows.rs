@@ -5,7 +5,7 @@ use super::{Case, FORMATS, output, tensor};
 use crate::ops::{Format, Indices, Norm, Reduction, Shape, Softmax, Tensor};
 use crate::{Device, Result};
 
-const SHAPES: [(usize, usize); 16] = [
+const SHAPES: [(usize, usize); 17] = [
     (0, 5),
     (3, 0),
     (1, 1),
@@ -22,6 +22,7 @@ const SHAPES: [(usize, usize); 16] = [
     (2, 4096),
     (40, 6145),
     (1, 300_001),
+    (300, 20),
 ];
 const QUICK: (usize, usize) = (3, 2049);
 
@@ -56,7 +57,9 @@ pub fn cases() -> Vec<Case> {
         inputs.extend([Values::Wide, Values::Tiny, Values::Huge, Values::Special].map(|values| Input(shape, values)));
     }
     let ops = inputs.into_iter().flat_map(|input| [reductions(input), maps(input), copies(input)]);
-    ops.flatten().chain(ropes()).collect()
+    // On a GPU this row has more parts than one warp joins.
+    let longest = reductions(Input(Shape::new(1, 2_200_003), Values::Wide));
+    ops.flatten().chain(longest).chain(ropes()).collect()
 }
 
 fn reductions(input: Input) -> Vec<Case> {

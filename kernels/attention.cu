@@ -1,0 +1,101 @@
+// The steps before and after attention itself, which are the same in both profiles.
+
+#include "attention.cuh"
+
+// Normalises, rotates and rounds the queries and keys, and puts the keys and values in the cache. A warp takes one
+// query head, or one key head with its value.
+struct PrepareHeads : Kernel {
+    static constexpr u32 THREADS = 128, HELD = MAX_HEAD_DIM / WARP;
+    static_assert(MAX_HEAD_DIM <= LANES, "each element of a head has a lane of the sum to itself");
+    struct Args {
+        View qkv, queries, cache;
+        View rotation;  // No data without RoPE.
+        const float *query_gain, *key_gain;
+        const uint2* places;  // Each row's page, and its slot there.
+        u32 heads, kv_heads, head_dim;
+        float epsilon;
+    };
+    using Head = float[HELD];
+
+    // Sets this lane's share of `head` to `element(i)`, padded with zeros.
+    template <class Element>
+    static INLINE void gather(Head& head, u32 head_dim, Element element) {
+#pragma unroll
+        for (u32 j = 0; j < HELD; ++j) head[j] = lane_id() + j * WARP < head_dim ? element(lane_id() + j * WARP) : 0.0f;
+    }
+
+    static INLINE void transform(Head& head, const Args& args, size_t row, const float* x, const float* gain) {
+        float scale = 1.0f;
+        if (gain) {
+            gather(head, args.head_dim, [=](u32 i) { return x[i] * x[i]; });
+            const float own = ((head[0] + head[4]) + (head[2] + head[6])) + ((head[1] + head[5]) + (head[3] + head[7]));
+            scale = inverse_rms(warp_sum(own), static_cast<float>(args.head_dim), args.epsilon);
+        }
+        const auto normed = [=](u32 i) { return gain ? x[i] * scale * gain[i] : x[i]; };
+        if (args.rotation.data) {
+            const float* rotation = args.rotation.row(row);
+            gather(head, args.head_dim, [&](u32 i) { return rotated(normed, rotation, args.head_dim / 2, i); });
+        } else {
+            gather(head, args.head_dim, normed);
+        }
+    }
+
+    static INLINE void store(const View& to, size_t row, const Head& head) {
+#pragma unroll
+        for (u32 j = 0; j < HELD; ++j) {
+            if (lane_id() + j * WARP < to.cols) to.store(row, lane_id() + j * WARP, head[j]);
+        }
+    }
+
+    static INLINE void run(const Args& args, Shared&) {
+        const size_t index = static_cast<size_t>(blockIdx.x) * (THREADS / WARP) + warp_id();
+        const size_t row = index / (args.heads + args.kv_heads), in_row = index % (args.heads + args.kv_heads);
+        if (row >= args.qkv.rows) return;
+        const bool is_query = in_row < args.heads;
+        const float* x = args.qkv.row(row) + in_row * args.head_dim;
+        Head head, value;
+        transform(head, args, row, x, is_query ? args.query_gain : args.key_gain);
+        if (is_query) return store(args.queries, row * args.heads + in_row, head);
+
+        // A masked position is weight 0 times its value, which must be finite. So a bad key or value is stored as a
+        // NaN key and a zero value: NaN for the rows that see it, and nothing for the others.
+        gather(value, args.head_dim, [&](u32 i) { return x[args.kv_heads * args.head_dim + i]; });
+        const auto finite = [&](float v) { return is_finite(args.cache.is_bf16 ? first_of(pack_bf16(v, 0.0f)) : v); };
+        bool bad = false;
+#pragma unroll
+        for (u32 j = 0; j < HELD; ++j) bad |= !finite(head[j]) || !finite(value[j]);
+        if (__ballot_sync(ALL_LANES, bad)) {
+#pragma unroll
+            for (u32 j = 0; j < HELD; ++j) head[j] = canonical_nan(), value[j] = 0.0f;
+        }
+        const uint2 place = args.places[row];
+        store(args.cache, cache_row(place.x, args.kv_heads, in_row - args.heads, false) + place.y, head);
+        store(args.cache, cache_row(place.x, args.kv_heads, in_row - args.heads, true) + place.y, value);
+    }
+};
+
+// Merges the partial results of a piece's spans, left to right. A block takes one query, a thread one element, and
+// `blocks` is the most rows in a piece.
+struct MergeSpans : Kernel {
+    static constexpr u32 THREADS = MAX_HEAD_DIM;
+    using Args = AttendArgs;
+
+    static INLINE void run(const Args& args, Shared&) {
+        const Piece piece = args.pieces[blockIdx.x / (args.blocks * args.heads)];
+        const size_t row = blockIdx.x / args.heads % args.blocks, head = blockIdx.x % args.heads;
+        const u32 spans = (piece.position + piece.rows - 1) / args.span + 1;
+        if (spans == 1 || row >= piece.rows || threadIdx.x >= args.head_dim) return;
+        Running softmax;
+        float output = 0.0f;
+#pragma unroll 4
+        for (u32 span = 0; span < spans; ++span) {
+            const float* partial = args.partials.row((piece.partial + span * piece.rows + row) * args.heads + head);
+            output = softmax.merge(*reinterpret_cast<const Running*>(partial + args.cache.cols))(output,
+                                                                                                 partial[threadIdx.x]);
+        }
+        args.out.store(piece.row + row, head * args.head_dim + threadIdx.x, softmax.divide(output));
+    }
+};
+
+KERNEL(prepare_heads, PrepareHeads)
+KERNEL(merge_spans, MergeSpans)

@@ -1,0 +1,172 @@
+// Flash-style attention in the `hopper` order.
+//
+// A warp holds the scores of 16 queries against a tile in its accumulators, which are also the layout that the next
+// mma wants for the weights. Where the block has fewer than 64 queries, the warps that share 16 of them each find the
+// same weights and take a share of the output's elements.
+
+#include "attention.cuh"
+
+template <u32 HEAD, u32 QUERIES>
+struct TensorAttention : Kernel {
+    static constexpr u32 THREADS = ATTENTION_THREADS, ROWS = QUERIES, COLUMNS = HEAD, PITCH = HEAD + 8;
+    static constexpr u32 SHARERS = THREADS / WARP / (QUERIES / 16), OCTETS = HEAD / 8 / SHARERS;
+    static constexpr u32 KEY_OCTETS = TILE / 8, STAGES = HEAD == 64 ? 6 : HEAD == 128 ? 4 : 3;
+    static_assert(KEY_OCTETS == 8, "the total folds eight octets");
+    using Args = AttendArgs;
+    using Tiles = Ring<Bf16, HEAD, STAGES>;
+    using Stage = typename Tiles::Stage;
+    struct Shared {
+        union {
+            Stage stages[STAGES];
+            float outputs[QUERIES][PITCH];
+        };
+        uint4 queries[QUERIES][Tiles::CHUNKS];
+        Running softmaxes[QUERIES];
+    };
+    using Scores = float[KEY_OCTETS][4];
+    using Weights = uint32_t[TILE / 16][4];
+
+    // A thread holds two queries, which the code calls halves.
+    struct Partial {
+        Running softmaxes[2];
+        float outputs[OCTETS][4] = {};
+    };
+
+    static INLINE u32 first_query() { return warp_id() / SHARERS * 16; }
+    static INLINE u32 query(u32 half) { return first_query() + 8 * half + lane_id() / 4; }
+    static INLINE u32 first_octet() { return warp_id() % SHARERS * OCTETS; }
+
+    // These copies join the ring's first group.
+    static INLINE void load_queries(const Work& work, Shared& shared) {
+        for (u32 index = threadIdx.x; index < QUERIES * Tiles::CHUNKS; index += THREADS) {
+            const u32 row = index / Tiles::CHUNKS, chunk = index % Tiles::CHUNKS;
+            copy_async(&shared.queries[row][swizzle(row, chunk)], work.query_chunks<Bf16>(row) + chunk,
+                       8 * chunk < work.args.cache.cols);
+        }
+    }
+
+    static INLINE void score(Scores& dots, const Stage& keys, const Shared& shared) {
+        const u32 lane = lane_id();
+#pragma unroll
+        for (u32 step = 0; step < HEAD / 16; ++step) {
+            uint32_t q[4], k[4];
+            load_matrices(q, &shared.queries[first_query() + lane % 16][swizzle(lane, 2 * step + lane / 16)]);
+#pragma unroll
+            for (u32 octet = 0; octet < KEY_OCTETS; octet += 2) {
+                load_matrices(k, &keys[8 * (octet + lane / 16) + lane % 8][swizzle(lane, 2 * step + lane / 8 % 2)]);
+                mma(dots[octet], q, k[0], k[1]);
+                mma(dots[octet + 1], q, k[2], k[3]);
+            }
+        }
+    }
+
+    // Turns one half's scores into weights, merges their total, and returns the scale of the output so far.
+    static INLINE float weigh(Weights& weights, Running& softmax, const Scores& scores, u32 half) {
+        float highest = -INFINITY;
+#pragma unroll
+        for (u32 i = 0; i < 2 * KEY_OCTETS; ++i) highest = fmaxf(highest, scores[i / 2][2 * half + i % 2]);
+        highest = fmaxf(highest, across(highest, 2));
+        const float max = fmaxf(softmax.max, ceilf(fmaxf(highest, across(highest, 1))));
+
+        u32 pairs[KEY_OCTETS];
+#pragma unroll
+        for (u32 octet = 0; octet < KEY_OCTETS; ++octet) {
+            const float* pair = scores[octet] + 2 * half;
+            pairs[octet] = pack_bf16(bf16_weight(pair[0] - max), bf16_weight(pair[1] - max));
+            weights[octet / 2][octet % 2 * 2 + half] = pairs[octet];
+        }
+        // Key 8 octet + 2t + i is lane t's, so halving folds the octets, then the four lanes, then i.
+        const auto fold = [&](auto weight) {
+            const auto two = [&](u32 octet) { return weight(pairs[octet]) + weight(pairs[octet + 4]); };
+            float sum = (two(0) + two(2)) + (two(1) + two(3));
+            sum += across(sum, 2);
+            return sum + across(sum, 1);
+        };
+        const float even = fold([](u32 pair) { return first_of(pair); });
+        const float odd = fold([](u32 pair) { return second_of(pair); });
+        return softmax.merge_tile(max, even + odd);
+    }
+
+    // A tile's chains start from zero, so two octets of them at a time are all that need registers.
+    static INLINE void mix(Partial& span, const float (&scales)[2], const Weights& weights, const Stage& values) {
+        const u32 lane = lane_id();
+#pragma unroll
+        for (u32 octet = 0; octet < OCTETS; octet += 2) {
+            float dots[2][4] = {};
+#pragma unroll
+            for (u32 step = 0; step < TILE / 16; ++step) {
+                uint32_t v[4];
+                const u32 chunk = swizzle(lane, first_octet() + octet + lane / 16);
+                load_matrices_transposed(v, &values[16 * step + lane % 16][chunk]);
+                mma(dots[0], weights[step], v[0], v[1]);
+                mma(dots[1], weights[step], v[2], v[3]);
+            }
+#pragma unroll
+            for (u32 i = 0; i < 8; ++i) {
+                float& output = span.outputs[octet + i / 4][i % 4];
+                output = __fmaf_rn(output, scales[i / 2 % 2], dots[i / 4][i % 4]);
+            }
+        }
+    }
+
+    static INLINE void add_tile(Partial& span, Tiles& ring, const u32 (&positions)[2], u32 tile, const Shared& shared) {
+        const Work& work = ring.work;
+        Scores scores = {};
+        score(scores, ring.next(), shared);
+#pragma unroll
+        for (u32 i = 0; i < 4 * KEY_OCTETS; ++i) scores[i / 4][i % 4] *= work.args.scale;
+        if (!work.sees(positions[0], tile + TILE - 1) || !work.sees(positions[1], tile)) {
+#pragma unroll
+            for (u32 i = 0; i < 4 * KEY_OCTETS; ++i) {
+                const u32 key = tile + i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
+                if (!work.sees(positions[i / 2 % 2], key)) scores[i / 4][i % 4] = -INFINITY;
+            }
+        }
+        Weights weights;
+        const float scales[2] = {weigh(weights, span.softmaxes[0], scores, 0),
+                                 weigh(weights, span.softmaxes[1], scores, 1)};
+        mix(span, scales, weights, ring.next());
+    }
+
+    static INLINE void run(const Args& args, Shared& shared) {
+        const Work work(args, QUERIES);
+        if (work.queries == 0) return;
+        if (work.end > 0) load_queries(work, shared);
+        Tiles ring(work, shared.stages, 1);
+        const u32 positions[2] = {work.position(query(0)), work.position(query(1))};
+
+        Partial all, span;
+        for (u32 tile = work.first_tile(); tile < work.end; tile += TILE) {
+            add_tile(span, ring, positions, tile, shared);
+            if (!work.ends_span(tile)) continue;
+            const Running::Scales merges[2] = {all.softmaxes[0].merge(span.softmaxes[0]),
+                                               all.softmaxes[1].merge(span.softmaxes[1])};
+#pragma unroll
+            for (u32 i = 0; i < 4 * OCTETS; ++i) {
+                all.outputs[i / 4][i % 4] = merges[i / 2 % 2](all.outputs[i / 4][i % 4], span.outputs[i / 4][i % 4]);
+            }
+            span = Partial();
+        }
+
+        __syncthreads();
+#pragma unroll
+        for (u32 i = 0; i < 4 * OCTETS; ++i) {
+            const u32 element = 8 * (first_octet() + i / 4) + lane_id() % 4 * 2 + i % 2;
+            shared.outputs[query(i / 2 % 2)][element] = all.outputs[i / 4][i % 4];
+        }
+        if (first_octet() == 0 && lane_id() % 4 == 0) {
+            shared.softmaxes[query(0)] = all.softmaxes[0];
+            shared.softmaxes[query(1)] = all.softmaxes[1];
+        }
+        __syncthreads();
+        work.finish(shared.softmaxes, shared.outputs[0], PITCH);
+    }
+};
+
+// Named for their largest head.
+KERNEL(decode_hopper_64, TensorAttention<64, 16>)
+KERNEL(decode_hopper_128, TensorAttention<128, 16>)
+KERNEL(decode_hopper_256, TensorAttention<256, 16>)
+KERNEL(prefill_hopper_64, TensorAttention<64, 64>)
+KERNEL(prefill_hopper_128, TensorAttention<128, 64>)
+KERNEL(prefill_hopper_256, TensorAttention<256, 32>)

@@ -1,0 +1,203 @@
+// Matmul in the `portable` order, on CUDA cores. One thread runs each chain of a segment, and the segments' sums are
+// added left to right in shared memory.
+
+#include "matmul.cuh"
+
+// For a few rows, where the weights' bytes are the whole cost.
+//
+// A block is 16 slots of 8 threads, and a slot takes one segment of one panel. The host makes `tile_panels` small
+// when there are many segments, so that they spread over the chip. Weights go straight to registers, one batch ahead.
+template <class T, u32 TILE_ROWS>
+struct FewRows : Kernel {
+    static constexpr u32 SLOTS = 16, HALF = PANEL / 2, BATCH = 4, PER_CHUNK = Widened<T>::COUNT;
+    static constexpr u32 THREADS = SLOTS * HALF, BLOCKS = TILE_ROWS == 8 ? 3 : 4;
+    static constexpr u32 ROWS = TILE_ROWS, COLUMNS = SLOTS * PANEL;
+    static_assert(DEPTH_UNIT % (BATCH * PER_CHUNK) == 0, "a segment is whole batches");
+    using Args = MatmulArgs;
+    struct Shared {
+        alignas(16) float sums[ROWS][COLUMNS];
+        float of_slots[ROWS][COLUMNS];
+    };
+
+    struct Batch {
+        uint4 chunks[BATCH][2];
+
+        INLINE void load(const uint4* weights, u32 chunk) {
+#pragma unroll
+            for (u32 i = 0; i < 2 * BATCH; ++i) chunks[i / 2][i % 2] = load_once(weights + chunk * PANEL + i * HALF);
+        }
+    };
+
+    // Runs the chains of outputs 0 and 8 from `weights` over the chunks from `begin` to `end`.
+    static INLINE void chains(float (&dots)[ROWS][2], const uint4* const (&x)[ROWS], const uint4* weights, u32 begin,
+                              u32 end) {
+        Batch next;
+        next.load(weights, begin);
+        for (u32 chunk = begin; chunk < end; chunk += BATCH) {
+            const Batch batch = next;
+            if (chunk + BATCH < end) next.load(weights, chunk + BATCH);
+#pragma unroll
+            for (u32 i = 0; i < BATCH; ++i) {
+                const Widened<T> low(batch.chunks[i][0]), high(batch.chunks[i][1]);
+#pragma unroll
+                for (u32 row = 0; row < ROWS; ++row) {
+                    const Widened<T> inputs(__ldg(x[row] + chunk + i));
+#pragma unroll
+                    for (u32 k = 0; k < PER_CHUNK; ++k) {
+                        dots[row][0] = __fmaf_rn(inputs.at[k], low.at[k], dots[row][0]);
+                        dots[row][1] = __fmaf_rn(inputs.at[k], high.at[k], dots[row][1]);
+                    }
+                }
+            }
+        }
+    }
+
+    static INLINE void run(const Args& args, Shared& shared) {
+        const Tile tile(args, ROWS);
+        if (tile.rows == 0) return;
+        const u32 slot = threadIdx.x / HALF, output = threadIdx.x % HALF, panel = slot % args.tile_panels;
+        const u32 abreast = SLOTS / args.tile_panels, width = args.tile_panels * PANEL;
+        const u32 chunks = args.depth / PER_CHUNK, segment = args.segment / PER_CHUNK;
+        const uint4* x[ROWS];
+#pragma unroll
+        for (u32 row = 0; row < ROWS; ++row) x[row] = tile.x_chunks<T>(row);
+
+        for (u32 first = 0; first == 0 || first < chunks; first += abreast * segment) {
+            const u32 begin = first + slot / args.tile_panels * segment;
+            float dots[ROWS][2] = {};
+            if (begin < chunks && panel < tile.panels) {
+                chains(dots, x, tile.panel_chunks<T>(panel) + output, begin, lesser(begin + segment, chunks));
+            }
+#pragma unroll
+            for (u32 i = 0; i < 2 * ROWS; ++i) {
+                shared.of_slots[i / 2][slot * PANEL + i % 2 * HALF + output] = dots[i / 2][i % 2];
+            }
+            __syncthreads();
+            for (u32 index = threadIdx.x; index < tile.rows * width; index += THREADS) {
+                const u32 row = index / width, col = index % width;
+                float sum = first == 0 ? 0.0f : shared.sums[row][col];
+                for (u32 i = 0; i < abreast; ++i) sum += shared.of_slots[row][i * width + col];
+                shared.sums[row][col] = sum;
+            }
+            __syncthreads();
+        }
+        tile.finish(shared.sums[0], COLUMNS);
+    }
+};
+
+// For many rows: a square tile of 64 QUADS, of which a thread holds QUADS x QUADS blocks of 4 x 4.
+//
+// Both sides pass through registers, where they are widened and transposed, into two stages of shared memory. The
+// totals live in shared memory too, which leaves the registers to one segment's chains.
+template <class T, u32 QUADS>
+struct ManyRows : Kernel {
+    static constexpr u32 BLOCKS = 2, ROWS = 64 * QUADS, COLUMNS = ROWS, HELD = 4 * QUADS;
+    static constexpr u32 DEPTH = 32 / QUADS, PER_CHUNK = Widened<T>::COUNT, CHUNKS = DEPTH / PER_CHUNK;
+    static constexpr u32 LOADERS = THREADS / ROWS, LOADS = CHUNKS / LOADERS;
+    static_assert(LOADS * LOADERS == CHUNKS && DEPTH_UNIT % DEPTH == 0, "stages divide evenly");
+    using Args = MatmulArgs;
+    using Side = float[DEPTH][ROWS];
+    struct Shared {
+        alignas(16) Side x[2], weights[2];
+        alignas(16) float sums[ROWS][COLUMNS];
+    };
+
+    // A thread's share of one side of a stage, on its way. `from` is its first chunk, and chunks are STEP apart.
+    template <u32 STEP>
+    struct Loader {
+        const uint4* from;
+        uint4 chunks[LOADS];
+
+        static INLINE u32 line() { return threadIdx.x / (PANEL * LOADERS) * PANEL + threadIdx.x % PANEL; }
+        static INLINE u32 first_chunk() { return threadIdx.x / PANEL % LOADERS; }
+
+        INLINE void fetch(u32 k) {
+#pragma unroll
+            for (u32 i = 0; i < LOADS; ++i) {
+                chunks[i] = __ldg(from + (k / PER_CHUNK + first_chunk() + i * LOADERS) * STEP);
+            }
+        }
+
+        INLINE void put(Side& side) const {
+#pragma unroll
+            for (u32 i = 0; i < LOADS; ++i) {
+                const Widened<T> values(chunks[i]);
+                const u32 first = (first_chunk() + i * LOADERS) * PER_CHUNK;
+#pragma unroll
+                for (u32 k = 0; k < PER_CHUNK; ++k) side[first + k][line()] = values.at[k];
+            }
+        }
+    };
+
+    // A warp is 4 x 8 threads, so that each of its reads of shared memory is at most 128 bytes.
+    static INLINE u32 first_row() { return 4 * (warp_id() / 2 * 4 + lane_id() / 8); }
+    static INLINE u32 first_col() { return 4 * (warp_id() % 2 * 8 + lane_id() % 8); }
+
+    static INLINE void multiply(float (&dots)[HELD][HELD], const Side& x, const Side& weights) {
+#pragma unroll 8
+        for (u32 k = 0; k < DEPTH; ++k) {
+            Quad left[QUADS], right[QUADS];
+#pragma unroll
+            for (u32 q = 0; q < QUADS; ++q) {
+                left[q] = quad_at(&x[k][64 * q + first_row()]);
+                right[q] = quad_at(&weights[k][64 * q + first_col()]);
+            }
+#pragma unroll
+            for (u32 i = 0; i < HELD; ++i) {
+#pragma unroll
+                for (u32 j = 0; j < HELD; ++j) {
+                    dots[i][j] = __fmaf_rn(left[i / 4].at[i % 4], right[j / 4].at[j % 4], dots[i][j]);
+                }
+            }
+        }
+    }
+
+    // Calls `visit(total, i, j)` with each quad of totals that goes with this thread's dots from [i][j].
+    template <class Visit>
+    static INLINE void for_each_total(Shared& shared, Visit visit) {
+#pragma unroll
+        for (u32 index = 0; index < HELD * QUADS; ++index) {
+            const u32 i = index / QUADS, q = index % QUADS;
+            float* total = &shared.sums[i / 4 * 64 + first_row() + i % 4][64 * q + first_col()];
+            visit(*reinterpret_cast<Quad*>(total), i, 4 * q);
+        }
+    }
+
+    static INLINE void run(const Args& args, Shared& shared) {
+        const Tile tile(args, ROWS);
+        if (tile.rows == 0) return;
+        const u32 line = Loader<1>::line();
+        Loader<1> x = {tile.x_chunks<T>(line), {}};
+        Loader<PANEL> weights = {tile.panel_chunks<T>(line / PANEL) + line % PANEL, {}};
+        for_each_total(shared, [](Quad& total, u32, u32) { total = Quad{}; });
+        if (args.depth > 0) x.fetch(0), weights.fetch(0);
+
+        for (u32 begin = 0; begin < args.depth; begin += args.segment) {
+            float dots[HELD][HELD] = {};
+            for (u32 k = begin; k < lesser(begin + args.segment, args.depth); k += DEPTH) {
+                const u32 stage = k / DEPTH % 2;
+                x.put(shared.x[stage]), weights.put(shared.weights[stage]);
+                __syncthreads();
+                if (k + DEPTH < args.depth) x.fetch(k + DEPTH), weights.fetch(k + DEPTH);
+                multiply(dots, shared.x[stage], shared.weights[stage]);
+            }
+            for_each_total(shared, [&](Quad& total, u32 i, u32 j) {
+                const Quad old = total;
+                total = make_quad([&](u32 e) { return old.at[e] + dots[i][j + e]; });
+            });
+        }
+        __syncthreads();
+        tile.finish(shared.sums[0], COLUMNS);
+    }
+};
+
+KERNEL(matmul_bf16_1, FewRows<Bf16, 1>)
+KERNEL(matmul_bf16_4, FewRows<Bf16, 4>)
+KERNEL(matmul_bf16_8, FewRows<Bf16, 8>)
+KERNEL(matmul_bf16_64, ManyRows<Bf16, 1>)
+KERNEL(matmul_bf16_128, ManyRows<Bf16, 2>)
+KERNEL(matmul_f32_1, FewRows<float, 1>)
+KERNEL(matmul_f32_4, FewRows<float, 4>)
+KERNEL(matmul_f32_8, FewRows<float, 8>)
+KERNEL(matmul_f32_64, ManyRows<float, 1>)
+KERNEL(matmul_f32_128, ManyRows<float, 2>)

@@ -1,0 +1,53 @@
+// RMSNorm and LayerNorm, with the rounding to a matmul's operands.
+//
+// A block takes a row. Its first pass brings the row into the cache, so memory is read once and written once.
+
+#include "reduce.cuh"
+
+template <bool CENTRED>
+struct Norm : Kernel {
+    static constexpr u32 BLOCKS = 2;
+    using Shared = Reducer;
+    struct Args {
+        View x, out;
+        const float *gain, *bias;
+        float epsilon;
+    };
+
+    static INLINE void run(const Args& args, Reducer& reducer) {
+        constexpr u32 LINE = 32, IN_FLIGHT = 4;
+        const size_t cols = args.x.cols, sweep = 4 * blockDim.x;
+        const float* x = args.x.row(blockIdx.x);
+        const float count = static_cast<float>(cols);
+        // In decode the gains come from main memory, which takes as long as the rest of the kernel.
+        if (threadIdx.x * LINE < cols) prefetch(args.gain + threadIdx.x * LINE);
+
+        float mean = 0.0f;
+        if (CENTRED) mean = __fdiv_rn(reducer.sum(x, cols, [](float lane, float v) { return lane + v; }), count);
+        const auto centre = [=](float v) { return CENTRED ? v - mean : v; };
+        const float squares =
+            reducer.sum(x, cols, [=](float lane, float v) { return __fmaf_rn(centre(v), centre(v), lane); });
+        const float scale = inverse_rms(squares, count, args.epsilon);
+
+        for (size_t first = 4 * threadIdx.x; first < cols; first += IN_FLIGHT * sweep) {
+            Quad results[IN_FLIGHT];
+#pragma unroll
+            for (u32 j = 0; j < IN_FLIGHT; ++j) {
+                const size_t col = first + j * sweep < cols ? first + j * sweep : first;
+                const Quad v = quad_at(x + col), gain = quad_at(args.gain + col);
+                const Quad bias = CENTRED ? quad_at(args.bias + col) : Quad{};
+                results[j] = make_quad([&](u32 i) {
+                    const float scaled = centre(v.at[i]) * scale;
+                    return CENTRED ? __fmaf_rn(scaled, gain.at[i], bias.at[i]) : scaled * gain.at[i];
+                });
+            }
+#pragma unroll
+            for (u32 j = 0; j < IN_FLIGHT; ++j) {
+                if (first + j * sweep < cols) args.out.store(blockIdx.x, first + j * sweep, results[j]);
+            }
+        }
+    }
+};
+
+KERNEL(rms_norm, Norm<false>)
+KERNEL(layer_norm, Norm<true>)

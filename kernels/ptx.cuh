@@ -1,0 +1,98 @@
+// All inline PTX, and the little else that only nvcc understands. The simulator replaces this header and no other.
+//
+// Fragment layouts are those of CUTLASS's tables (`MMA_Traits<SM80_16x8x16_F32BF16BF16F32_TN>`, and `Copy_Traits` of
+// `SM75_U32x4_LDSM_N` and `SM75_U16x8_LDSM_T`). Below, g is lane / 4 and t is lane % 4, and a register holds two
+// bf16 values with the first in its low half. probe.cu checks each function alone on a GPU.
+
+#ifndef SAMEBITS_PTX_CUH
+#define SAMEBITS_PTX_CUH
+
+#include <cstdint>
+
+// The head of a kernel that takes one struct, `args`, and fits `blocks` blocks of `threads` on a multiprocessor.
+#define ENTRY(name, Args, threads, blocks) \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Args args)
+
+// The block's dynamic shared memory.
+__device__ inline void* shared_memory() {
+    extern __shared__ __align__(128) uint4 memory[];
+    return memory;
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Loads 16 bytes that this kernel doesn't write and won't read again.
+__device__ inline uint4 load_once(const uint4* from) {
+    uint4 v;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(__cvta_generic_to_global(from)));
+    return v;
+}
+
+// Starts bringing a line of global memory into L2.
+__device__ inline void prefetch(const void* line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(line)));
+}
+
+// Starts copying 16 bytes from global to shared memory. Unless `valid`, it writes zeros and reads nothing.
+__device__ inline void copy_async(uint4* to, const uint4* from, bool valid) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0)
+                 : "memory");
+}
+
+// Makes a group of the copies that this thread has started since the last group.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's latest PENDING groups.
+template <int PENDING>
+__device__ inline void wait_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Loads 8 x 8 matrices. Lane 8i + r names row r of matrix i, and register i gets columns 2t and 2t + 1 of row g.
+__device__ inline void load_matrices(uint32_t (&m)[4], const uint4* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+__device__ inline void load_matrices(uint32_t (&m)[2], const uint4* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(m[0]), "=r"(m[1])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// The same, but register i gets rows 2t and 2t + 1 of column g.
+__device__ inline void load_matrices_transposed(uint32_t (&m)[4], const uint4* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+// c[m][n] += the sum of a[m][k] b[n][k], for 16 m, 8 n and 16 k.
+//
+// a[i] holds m = g + 8 (i % 2) and k from 2t + 8 (i / 2); b0 and b1 hold n = g and k from 2t and from 2t + 8;
+// c[i] is m = g + 8 (i / 2) and n = 2t + i % 2.
+__device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Rounds two numbers to the nearest bf16, ties to even.
+__device__ inline uint32_t pack_bf16(float first, float second) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+}
+
+#endif

@@ -1,0 +1,219 @@
+// The sampler and the log-probabilities. A block takes a row, whose maximum and total reduce.cu has found.
+//
+// Top-k and top-p each keep a prefix of the ranking, so each is a last key, which a radix search finds without
+// sorting. Counts and weights are integers, so the order of the atomic additions doesn't matter.
+
+#include "noise.cuh"
+#include "reduce.cuh"
+
+constexpr u32 NO_TOKEN = 0xffffffff;
+
+struct Adjustment {
+    u32 token;
+    float bias;
+    u32 in_prompt, count;
+};
+
+struct Request {
+    double temperature;
+    u64 top_p, min_weight, position;
+    const Adjustment* adjustments;
+    float* adjusted;  // Room for a copy of the row, if there are adjustments.
+    uint2* results;   // Tokens and the bits of their log-probabilities: the pick, or NO_TOKEN, then the likeliest.
+    u32 key[8];
+    u32 adjustment_count, top_k, top_logprobs;
+    u32 given;  // NO_TOKEN to sample.
+    float repetition_penalty, frequency_penalty, presence_penalty;
+    u32 unused;
+};
+
+// A histogram of 64-bit amounts, in halves, because only 32-bit additions are atomic in one step in shared memory.
+struct Histogram {
+    static constexpr u32 BITS = 11, BINS = 1 << BITS, PER_LANE = BINS / WARP;
+    u32 low[BINS], high[BINS];
+    u64 of_lanes[WARP];
+    struct Found {
+        u32 bin;
+        u64 before, through;
+    } found;
+
+    INLINE u64 at(u32 bin) const { return static_cast<u64>(high[bin]) << 32 | low[bin]; }
+
+    INLINE void clear() {
+        for (u32 bin = threadIdx.x; bin < BINS; bin += blockDim.x) low[bin] = high[bin] = 0;
+        __syncthreads();
+    }
+
+    INLINE void add(u32 bin, u64 amount) {
+        const u32 small = static_cast<u32>(amount);
+        const u32 carried = (amount + atomicAdd(&low[bin], small)) >> 32;
+        if (carried) atomicAdd(&high[bin], carried);
+    }
+
+    // The first bin at which the running sum reaches `target`.
+    INLINE Found reach(u64 target) {
+        __syncthreads();
+        if (threadIdx.x < WARP) {
+            u64 sum = 0;
+            for (u32 i = 0; i < PER_LANE; ++i) sum += at(threadIdx.x * PER_LANE + (i + threadIdx.x) % PER_LANE);
+            of_lanes[threadIdx.x] = sum;
+        }
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            u64 before = 0;
+            u32 bin = 0;
+            for (; before + of_lanes[bin / PER_LANE] < target; bin += PER_LANE) before += of_lanes[bin / PER_LANE];
+            for (; before + at(bin) < target; ++bin) before += at(bin);
+            found = {bin, before, before + at(bin)};
+        }
+        __syncthreads();
+        return found;
+    }
+};
+
+struct Sample : Kernel {
+    static constexpr u32 THREADS = 512;
+    struct Args {
+        View logits, totals;
+        const u64* best;
+        const Request* requests;
+    };
+    struct Shared {
+        Reducer reducer;
+        Histogram histogram;
+    };
+
+    // A row after the bias and the penalties.
+    struct Row {
+        const float* logits;
+        u32 count;
+        double max, temperature;
+
+        INLINE float scaled(float logit) const { return static_cast<float>(__ddiv_rn(logit - max, temperature)); }
+        static INLINE u64 weight(float z) { return static_cast<u64>(exponential(z) * 0x1p40f); }
+
+        // Calls `visit(key, logit)` for this thread's share of the keys from `first` to `last`, a few loads at a time.
+        template <class Visit>
+        INLINE void for_each(u64 first, u64 last, Visit visit) const {
+#pragma unroll 2
+            for (u32 token = 4 * threadIdx.x; token < count; token += 4 * blockDim.x) {
+                const Quad quad = quad_at(logits + token);
+#pragma unroll
+                for (u32 i = 0; i < 4; ++i) {
+                    const u64 key = rank_key(quad.at[i], token + i);
+                    if (token + i < count && key >= first && key <= last) visit(key, quad.at[i]);
+                }
+            }
+        }
+    };
+
+    static INLINE void adjust(const float* logits, u32 count, const Request& request) {
+        for (u32 token = 4 * threadIdx.x; token < count; token += 4 * blockDim.x) {
+            *reinterpret_cast<Quad*>(request.adjusted + token) = quad_at(logits + token);
+        }
+        __syncthreads();
+        for (u32 i = threadIdx.x; i < request.adjustment_count; i += blockDim.x) {
+            const Adjustment adjustment = request.adjustments[i];
+            float logit = logits[adjustment.token] + adjustment.bias;
+            if (adjustment.in_prompt > 0 || adjustment.count > 0) {
+                logit =
+                    logit < 0.0f ? logit * request.repetition_penalty : __fdiv_rn(logit, request.repetition_penalty);
+            }
+            if (adjustment.count > 0) {
+                const float times = static_cast<float>(adjustment.count);
+                logit = __fmaf_rn(times, -request.frequency_penalty, logit) - request.presence_penalty;
+            }
+            request.adjusted[adjustment.token] = logit;
+        }
+        __syncthreads();
+    }
+
+    // The end of the shortest prefix whose amounts reach `target`, among the keys up to `last`, which do reach it.
+    template <class Amount>
+    static INLINE u64 prefix_end(const Row& row, u64 last, u64 target, Histogram& histogram, Amount amount) {
+        u64 first = 0;
+        for (u32 shift = 64 - Histogram::BITS;; shift -= lesser(shift, Histogram::BITS)) {
+            histogram.clear();
+            row.for_each(first, last, [&](u64 key, float logit) {
+                if (const u64 own = amount(logit)) histogram.add((key - first) >> shift, own);
+            });
+            const Histogram::Found found = histogram.reach(target);
+            first += static_cast<u64>(found.bin) << shift;
+            last = lesser(last, first + ((u64{1} << shift) - 1));
+            if (found.through == target || shift == 0) return last;
+            target -= found.before;
+        }
+    }
+
+    // The last key that top-k and top-p keep.
+    static INLINE u64 last_kept(const Row& row, const Request& request, Shared& shared) {
+        u64 last = LAST_KEY;
+        if (request.top_k > 0 && request.top_k < row.count) {
+            last = prefix_end(row, last, request.top_k, shared.histogram, [](float) { return u64{1}; });
+        }
+        if (request.top_p >> 32) return last;
+        const auto weight = [&](float logit) { return Row::weight(row.scaled(logit)); };
+        u64 total = 0;
+        row.for_each(0, last, [&](u64, float logit) { total += weight(logit); });
+        total = shared.reducer.fold(total, [](u64 a, u64 b) { return a + b; });
+        const u64 needed = (total >> 32) * request.top_p + (((total & 0xffffffff) * request.top_p + 0xffffffff) >> 32);
+        return prefix_end(row, last, greater<u64>(needed, 1), shared.histogram, weight);
+    }
+
+    // The best key of scaled logit plus noise in this thread's share, which is whole blocks of noise.
+    static INLINE u64 race(const Row& row, const Request& request, u64 last) {
+        constexpr u32 WORDS = NoiseBlock::WORDS;
+        u64 winner = LAST_KEY;
+        for (u32 first = WORDS * threadIdx.x; first < row.count; first += WORDS * blockDim.x) {
+            u32 kept = 0;
+#pragma unroll
+            for (u32 j = 0; j < WORDS; j += 4) {
+                const Quad quad = first + j < row.count ? quad_at(row.logits + first + j) : Quad{};
+#pragma unroll
+                for (u32 i = j; i < j + 4; ++i) {
+                    kept |= (first + i < row.count && rank_key(quad.at[i - j], first + i) <= last) << i;
+                }
+            }
+            if (!kept) continue;
+            const NoiseBlock noise(request.key, request.position, first / WORDS);
+            for (; kept; kept &= kept - 1) {
+                const u32 i = __ffs(kept) - 1;
+                const float z = row.scaled(row.logits[first + i]);
+                if (Row::weight(z) < request.min_weight) continue;
+                winner = lesser(winner, rank_key(z + gumbel(noise.word(i)), first + i));
+            }
+        }
+        return winner;
+    }
+
+    static INLINE u32 pick(const float* logits, u32 count, u64 best, const Request& request, Shared& shared) {
+        if (request.given != NO_TOKEN) return request.given;
+        if (request.adjustment_count > 0) {
+            adjust(logits, count, request);
+            logits = request.adjusted;
+            best = shared.reducer.least(first_key(logits, count));
+            if (!is_finite(value_of(best))) return NO_TOKEN;
+        }
+        if (request.temperature == 0.0) return index_of(best);
+        const Row row = {logits, count, value_of(best), request.temperature};
+        return index_of(shared.reducer.least(race(row, request, last_kept(row, request, shared))));
+    }
+
+    static INLINE void run(const Args& args, Shared& shared) {
+        const Request& request = args.requests[blockIdx.x];
+        const float* logits = args.logits.row(blockIdx.x);
+        const u32 count = args.logits.cols;
+        const u64 best = args.best[blockIdx.x];
+        const float max = value_of(best), log_total = logarithm(*args.totals.row(blockIdx.x));
+        const auto report = [&](u32 place, u32 token) {
+            if (threadIdx.x != 0) return;
+            const float logprob = token == NO_TOKEN ? 0.0f : logits[token] - max - log_total;
+            request.results[place] = uint2{token, __float_as_uint(logprob)};
+        };
+        report(0, is_finite(max) ? pick(logits, count, best, request, shared) : NO_TOKEN);
+        for_each_ranked(logits, count, request.top_logprobs, shared.reducer,
+                        [&](u32 place, u64 key) { report(1 + place, index_of(key)); });
+    }
+};
+
+KERNEL(sample, Sample)

@@ -1,0 +1,123 @@
+//! Launching attention: prepare the heads, attend for the prefills and the decodes, and merge the decodes' spans.
+
+use super::batch::Pieces;
+use super::driver::{Address, Buffer};
+use super::view::{View, optional};
+use super::{Cuda, WARP, narrow};
+use crate::Result;
+use crate::numerics::{Numerics, Operand, SPAN};
+use crate::ops::{Attention, CacheShape, KvCache, PAGE};
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct PrepareArgs {
+    qkv: View,
+    queries: View,
+    cache: View,
+    rotation: View,
+    query_gain: Address,
+    key_gain: Address,
+    places: Address,
+    heads: u32,
+    kv_heads: u32,
+    head_dim: u32,
+    epsilon: f32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct AttendArgs {
+    queries: View,
+    cache: View,
+    partials: View,
+    out: View,
+    pieces: Address,
+    pages: Address,
+    heads: u32,
+    kv_heads: u32,
+    head_dim: u32,
+    blocks: u32,
+    window: u32,
+    span: u32,
+    scale: f32,
+}
+
+/// One layer of a cache, with a row for each key and each value.
+pub fn cache_layer(shape: CacheShape) -> View {
+    View::dense(shape.pages * shape.kv_heads * 2 * PAGE, shape.head_dim.next_multiple_of(16), shape.operand)
+}
+
+/// The kernels for prefill and for decode.
+fn kernels(numerics: Numerics, shape: CacheShape) -> [&'static str; 2] {
+    match (numerics, shape.operand, shape.head_dim) {
+        (Numerics::Portable, Operand::Bf16, _) => ["prefill_bf16", "decode_bf16"],
+        (Numerics::Portable, Operand::F32, _) => ["prefill_f32", "decode_f32"],
+        (Numerics::Hopper, _, ..=64) => ["prefill_hopper_64", "decode_hopper_64"],
+        (Numerics::Hopper, _, ..=128) => ["prefill_hopper_128", "decode_hopper_128"],
+        (Numerics::Hopper, ..) => ["prefill_hopper_256", "decode_hopper_256"],
+    }
+}
+
+impl Cuda {
+    pub(super) fn run_attention(&mut self, qkv: View, attention: Attention, cache: &KvCache, out: View) -> Result<()> {
+        let (layout, shape, heads) = (attention.batch.layout(), cache.shape, attention.heads);
+        self.graphs.batch_used(layout);
+        narrow(heads * layout.prefills.most_rows.max(layout.decodes.most_rows))?;
+        let layer = cache_layer(shape);
+        let queries = View::dense(qkv.rows * heads, layer.cols, shape.operand);
+        let partials = View::plain(layout.spans.count * layout.spans.most_rows * heads, layer.cols + 2);
+        let [queries_data, partials_data] = self.scratch([queries.bytes(), partials.bytes()])?;
+        let args = AttendArgs {
+            queries: queries.at(queries_data),
+            cache: layer.at(cache.data.get::<Buffer>().address.offset(attention.layer * layer.bytes())),
+            partials: partials.at(partials_data),
+            out,
+            pieces: Address::default(),
+            pages: layout.pages,
+            heads: heads as u32,
+            kv_heads: shape.kv_heads as u32,
+            head_dim: shape.head_dim as u32,
+            blocks: 0,
+            window: attention.window.unwrap_or(usize::MAX).min(1 << 31) as u32,
+            span: self.order.span as u32,
+            scale: attention.score_scale(),
+        };
+        self.prepare_heads(qkv, attention, args)?;
+
+        let [prefill, decode] = kernels(self.numerics, shape);
+        self.attend_pieces(prefill, layout.prefills, args)?;
+        // The batch was cut at the profile's spans. With the control's, each block runs through all of its own.
+        if layout.spans.count == 0 || self.order.span != SPAN {
+            return self.attend_pieces(decode, layout.decodes, args);
+        }
+        self.attend_pieces(decode, layout.spans, args)?;
+        let Pieces { list, count, most_rows } = layout.decodes;
+        let args = AttendArgs { pieces: list, blocks: most_rows as u32, ..args };
+        self.launch("merge_spans", count * most_rows * heads, shape.head_dim, args)
+    }
+
+    fn prepare_heads(&mut self, qkv: View, attention: Attention, attend: AttendArgs) -> Result<()> {
+        let AttendArgs { queries, cache, heads, kv_heads, head_dim, .. } = attend;
+        let args = PrepareArgs {
+            qkv,
+            queries,
+            cache,
+            rotation: optional(attention.rotation),
+            query_gain: optional(attention.norms.map(|norms| norms.query)).data,
+            key_gain: optional(attention.norms.map(|norms| norms.key)).data,
+            places: attention.batch.layout().places,
+            heads,
+            kv_heads,
+            head_dim,
+            epsilon: attention.norms.map_or(0.0, |norms| norms.epsilon),
+        };
+        let threads = self.kernel("prepare_heads")?.threads;
+        self.launch("prepare_heads", (qkv.rows * (heads + kv_heads) as usize * WARP).div_ceil(threads), threads, args)
+    }
+
+    fn attend_pieces(&mut self, kernel: &'static str, pieces: Pieces, args: AttendArgs) -> Result<()> {
+        let blocks = (pieces.most_rows * (args.heads / args.kv_heads) as usize).div_ceil(self.kernel(kernel)?.rows);
+        let args = AttendArgs { pieces: pieces.list, blocks: blocks as u32, ..args };
+        self.launch(kernel, pieces.count * args.kv_heads as usize * blocks, usize::MAX, args)
+    }
+}

@@ -1,0 +1,158 @@
+//! The ops, in terms of the launchers.
+
+use std::time::Duration;
+
+use super::Cuda;
+use super::attention::cache_layer;
+use super::driver::{Address, Buffer, Growing};
+use super::matmul::RowTiles;
+use super::view::{View, optional};
+use crate::Result;
+use crate::numerics::Order;
+use crate::ops::{
+    Attention, Backend, Batch, CacheShape, Data, Epilogue, Experts, Format, Indices, KvCache, Norm, Opaque, Outcome,
+    Readout, Reduction, Repeated, Shape, Softmax, Tensor, Weights, WeightsSource,
+};
+
+impl Backend for Cuda {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn shares_host_memory(&self) -> bool {
+        false
+    }
+
+    fn free_memory(&self) -> Result<Option<usize>> {
+        self.context.free_memory().map(Some)
+    }
+
+    fn set_order(&mut self, order: Order) {
+        self.order = order;
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        self.stream.synchronize()
+    }
+
+    fn start_timer(&mut self) -> Result<()> {
+        self.stream.start_timer()
+    }
+
+    fn stop_timer(&mut self) -> Result<Option<Duration>> {
+        self.stream.stop_timer()
+    }
+
+    fn begin_repeat(&mut self, key: u64) -> Result<Repeated> {
+        self.graphs.begin(key, self.order, &mut self.stream)
+    }
+
+    fn end_repeat(&mut self, complete: bool) -> Result<()> {
+        self.graphs.end(complete, &mut self.stream)
+    }
+
+    fn allocate(&mut self, shape: Shape, format: Format) -> Result<Data<'static>> {
+        let buffer = Buffer::new(&self.context, View::layout(shape, format).bytes(), "a tensor on the GPU")?;
+        self.stream.fill(buffer.address, 0, buffer.bytes)?;
+        Ok(Data::Device(Opaque::new(buffer)))
+    }
+
+    fn upload(&mut self, values: &[f32], out: &mut Tensor) -> Result<()> {
+        let View { data, rows, cols, stride, .. } = out.on_gpu();
+        if stride == cols {
+            return self.stream.upload(data, values);
+        }
+        let mut padded = vec![0.0; rows * stride];
+        padded.chunks_mut(stride).zip(values.chunks(cols)).for_each(|(to, from)| to[..cols].copy_from_slice(from));
+        self.stream.upload(data, &padded)
+    }
+
+    fn download(&mut self, x: &Tensor, out: &mut [f32]) -> Result<()> {
+        let mut view = x.on_gpu();
+        if x.format != Format::Plain {
+            let plain = View::plain(view.rows, view.cols);
+            let [data] = self.scratch([plain.bytes()])?;
+            self.copy(view, Address::default(), plain.at(data))?;
+            view = plain.at(data);
+        }
+        let View { data, rows, cols, stride, .. } = view;
+        if stride == cols {
+            return self.stream.download(data, out);
+        }
+        let mut padded = vec![0.0; rows * stride];
+        self.stream.download(data, &mut padded)?;
+        out.chunks_mut(cols).zip(padded.chunks(stride)).for_each(|(to, from)| to.copy_from_slice(&from[..cols]));
+        Ok(())
+    }
+
+    fn pack(&mut self, source: &WeightsSource) -> Result<Opaque> {
+        self.pack_weights(source).map(Opaque::new)
+    }
+
+    /// A position that was never written reads as NaN, as in the reference.
+    fn allocate_cache(&mut self, shape: CacheShape) -> Result<Opaque> {
+        let buffer = Buffer::new(&self.context, shape.layers * cache_layer(shape).bytes(), "the KV cache on the GPU")?;
+        self.stream.fill(buffer.address, 0xff, buffer.bytes)?;
+        Ok(Opaque::new(buffer))
+    }
+
+    fn load_indices(&mut self, indices: &mut Indices) -> Result<()> {
+        let buffer: &mut Growing = indices.data.get_or_insert_with(|| Opaque::new(Growing::default())).get_mut();
+        let address = buffer.reserve(&self.context, size_of_val(&indices.values[..]), "indices on the GPU")?;
+        self.stream.upload(address, &indices.values)
+    }
+
+    fn load_batch(&mut self, batch: &mut Batch) -> Result<()> {
+        self.upload_batch(batch)
+    }
+
+    fn copy_rows(&mut self, x: &Tensor, rows: Option<&Indices>, out: &mut Tensor) -> Result<()> {
+        self.copy(x.on_gpu(), rows.map(Indices::on_gpu).unwrap_or_default(), out.on_gpu())
+    }
+
+    fn embed(&mut self, table: &Weights, ids: &Indices, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
+        self.look_up(table, ids.on_gpu(), epilogue, out.on_gpu())
+    }
+
+    fn reduce(&mut self, x: &Tensor, reduction: Reduction, out: &mut Tensor) -> Result<()> {
+        self.reduce_rows(x.on_gpu(), reduction, out.on_gpu())
+    }
+
+    fn argmax(&mut self, x: &Tensor) -> Result<Vec<usize>> {
+        self.argmax_rows(x.on_gpu())
+    }
+
+    fn softmax(&mut self, x: &Tensor, form: Softmax, out: &mut Tensor) -> Result<()> {
+        self.softmax_rows(x.on_gpu(), form, out.on_gpu())
+    }
+
+    fn norm(&mut self, x: &Tensor, norm: Norm, out: &mut Tensor) -> Result<()> {
+        self.normalise(x.on_gpu(), norm, out.on_gpu())
+    }
+
+    fn rope(&mut self, x: &Tensor, rotation: &Tensor, out: &mut Tensor) -> Result<()> {
+        self.combine("rope", x.on_gpu(), rotation.on_gpu(), out.on_gpu())
+    }
+
+    fn activate(&mut self, x: &Tensor, up: Option<&Tensor>, out: &mut Tensor) -> Result<()> {
+        self.combine("activate", x.on_gpu(), optional(up), out.on_gpu())
+    }
+
+    fn matmul(&mut self, x: &Tensor, weights: &Weights, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
+        let tile = self.choose_tile(weights, 1, x.shape.rows)?;
+        let row_tiles = RowTiles { count: x.shape.rows.div_ceil(tile.rows), ..RowTiles::default() };
+        self.multiply((tile, row_tiles), x.on_gpu(), weights, epilogue, out.on_gpu())
+    }
+
+    fn experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()> {
+        self.mix_experts(x.on_gpu(), experts, out.on_gpu())
+    }
+
+    fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut KvCache, out: &mut Tensor) -> Result<()> {
+        self.run_attention(qkv.on_gpu(), attention, cache, out.on_gpu())
+    }
+
+    fn read_out(&mut self, logits: &Tensor, readouts: &[Readout]) -> Result<Vec<Result<Outcome>>> {
+        self.sample(logits.on_gpu(), readouts)
+    }
+}

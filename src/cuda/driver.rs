@@ -1,0 +1,190 @@
+//! The driver's contexts and memory, with owners.
+//!
+//! cudarc's thin layer is used here. Its safe layer allocates from pools, which hide free memory, and its graphs can't
+//! move between threads.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use cudarc::driver::{DriverError, result, sys};
+
+use crate::{Error, Result};
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+        Self::Device(format!("CUDA: {text} ({:?})", error.0))
+    }
+}
+
+/// How many GPUs there are.
+pub fn count() -> Result<usize> {
+    // SAFETY: this loads NVIDIA's library, whose initialisers have no preconditions.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::Device("no NVIDIA driver was found (libcuda is not on the library path)".into()));
+    }
+    result::init()?;
+    Ok(result::device::get_count()? as usize)
+}
+
+/// A pointer that only the driver looks through.
+#[derive(Clone, Copy)]
+pub struct Handle<T>(pub T);
+
+// SAFETY: the driver's API is thread-safe, and each use binds the context to the calling thread first.
+unsafe impl<T> Send for Handle<*mut T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<*mut T> {}
+
+#[derive(Clone, Copy)]
+pub struct Gpu(sys::CUdevice);
+
+impl Gpu {
+    pub fn get(ordinal: usize) -> Result<Self> {
+        Ok(Self(result::device::get(ordinal as i32)?))
+    }
+
+    pub fn name(self) -> Result<String> {
+        Ok(result::device::get_name(self.0)?)
+    }
+
+    pub fn attribute(self, attribute: sys::CUdevice_attribute) -> Result<usize> {
+        // SAFETY: the driver gave us this device.
+        Ok(unsafe { result::device::get_attribute(self.0, attribute) }? as usize)
+    }
+}
+
+/// A GPU's primary context. Whatever lives in it holds it.
+pub struct Context {
+    pub gpu: Gpu,
+    raw: Handle<sys::CUcontext>,
+    frees: AtomicU64,
+}
+
+impl Context {
+    pub fn retain(gpu: Gpu) -> Result<Arc<Self>> {
+        // SAFETY: the driver gave us this device.
+        let raw = Handle(unsafe { result::primary_ctx::retain(gpu.0) }?);
+        Ok(Arc::new(Self { gpu, raw, frees: AtomicU64::new(0) }))
+    }
+
+    /// Calls the driver with this context bound to the thread.
+    pub fn call<T>(&self, call: impl FnOnce() -> Result<T, DriverError>) -> Result<T, DriverError> {
+        // SAFETY: the context is retained for as long as `self` lives.
+        unsafe { result::ctx::set_current(self.raw.0) }?;
+        call()
+    }
+
+    /// Calls the driver from a destructor. A failed device keeps failing, so the next op reports the error.
+    pub fn clean_up(&self, call: impl FnOnce() -> Result<(), DriverError>) {
+        let _ = self.call(call);
+    }
+
+    pub fn free_memory(&self) -> Result<usize> {
+        Ok(self.call(result::mem_get_info)?.0)
+    }
+
+    /// How many buffers have been freed. A graph doesn't keep its buffers alive, so it is stale once this changes.
+    pub fn frees(&self) -> u64 {
+        self.frees.load(Ordering::Relaxed)
+    }
+
+    fn allocate<T>(
+        &self,
+        bytes: usize,
+        what: &'static str,
+        call: impl FnOnce() -> Result<T, DriverError>,
+    ) -> Result<T> {
+        self.call(call).map_err(|error| match error.0 {
+            sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => Error::OutOfMemory { what, bytes },
+            _ => error.into(),
+        })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this undoes our own retain.
+        let _ = unsafe { result::primary_ctx::release(self.gpu.0) };
+    }
+}
+
+/// A pointer into the GPU's memory. The default is null.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(transparent)]
+pub struct Address(pub sys::CUdeviceptr);
+
+impl Address {
+    pub fn offset(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
+}
+
+/// Uninitialised memory on the GPU.
+pub struct Buffer {
+    pub address: Address,
+    pub bytes: usize,
+    context: Arc<Context>,
+}
+
+impl Buffer {
+    pub fn new(context: &Arc<Context>, bytes: usize, what: &'static str) -> Result<Self> {
+        // SAFETY: the host never reads through this pointer.
+        let address = context.allocate(bytes, what, || unsafe { result::malloc_sync(bytes.max(1)) })?;
+        Ok(Self { address: Address(address), bytes, context: context.clone() })
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.context.frees.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the memory is ours, and the driver waits for the work that still uses it.
+        self.context.clean_up(|| unsafe { result::free_sync(self.address.0) });
+    }
+}
+
+/// Room for `bytes` and as much again, within reason, so that a steady run stops allocating.
+pub fn with_headroom(bytes: usize) -> usize {
+    bytes + bytes.clamp(1 << 16, 1 << 26)
+}
+
+/// A buffer that is replaced, and loses what it holds, when it is too small.
+#[derive(Default)]
+pub struct Growing(Option<Buffer>);
+
+impl Growing {
+    pub fn reserve(&mut self, context: &Arc<Context>, bytes: usize, what: &'static str) -> Result<Address> {
+        if self.0.as_ref().is_none_or(|buffer| buffer.bytes < bytes) {
+            self.0 = None;
+            self.0 = Some(Buffer::new(context, with_headroom(bytes), what)?);
+        }
+        Ok(self.address())
+    }
+
+    pub fn address(&self) -> Address {
+        self.0.as_ref().map_or_else(Address::default, |buffer| buffer.address)
+    }
+}
+
+/// Page-locked host memory, which copies can use without making the host wait.
+pub struct Pinned {
+    pub start: Handle<*mut u8>,
+    pub bytes: usize,
+    context: Arc<Context>,
+}
+
+impl Pinned {
+    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        // SAFETY: `Stream` reads only what a finished copy has written.
+        let start =
+            context.allocate(bytes, "copies to and from the GPU", || unsafe { result::malloc_host(bytes, 0) })?;
+        Ok(Self { start: Handle(start.cast()), bytes, context: context.clone() })
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: the memory is ours, and `Stream` has waited for its copies.
+        self.context.clean_up(|| unsafe { result::free_host(self.start.0.cast()) });
+    }
+}

@@ -1,0 +1,135 @@
+//! Choosing a matmul's tile, and launching it. No choice here changes a bit.
+
+use super::driver::Address;
+use super::view::View;
+use super::weights::{PANEL, Packed};
+use super::{Cuda, narrow};
+use crate::Result;
+use crate::numerics::{Numerics, Operand, Order};
+use crate::ops::{Epilogue, Weights};
+
+/// By the rows that they take: three kernels that stream the weights, then two square tiles.
+const PORTABLE_BF16: [&str; 5] =
+    ["matmul_bf16_1", "matmul_bf16_4", "matmul_bf16_8", "matmul_bf16_64", "matmul_bf16_128"];
+const PORTABLE_F32: [&str; 5] = ["matmul_f32_1", "matmul_f32_4", "matmul_f32_8", "matmul_f32_64", "matmul_f32_128"];
+/// From the smallest, which alone can cut a chain.
+const HOPPER: [&str; 7] = [
+    "matmul_hopper_8x16",
+    "matmul_hopper_16x32",
+    "matmul_hopper_32x32",
+    "matmul_hopper_32x64",
+    "matmul_hopper_64x64",
+    "matmul_hopper_128x128",
+    "matmul_hopper_128x256",
+];
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct MatmulArgs {
+    x: View,
+    out: View,
+    weights: Address,
+    bias: Address,
+    groups: Address,
+    pairs: Address,
+    pairs_per_row: u32,
+    row_tiles: u32,
+    panels: u32,
+    tile_panels: u32,
+    depth: u32,
+    segment: u32,
+    epilogue: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Tile {
+    kernel: &'static str,
+    pub rows: usize,
+    panels: usize,
+    /// Whether a block can trade its panels for more segments of each.
+    splits: bool,
+}
+
+/// How a matmul's rows are shared among tiles. Without `groups` they are taken in order.
+#[derive(Clone, Copy, Default)]
+pub struct RowTiles {
+    pub count: usize,
+    pub groups: Address,
+    pub pairs: Address,
+    pub pairs_per_row: usize,
+}
+
+pub fn epilogue_code(epilogue: Epilogue) -> u32 {
+    match epilogue {
+        Epilogue::Store => 0,
+        Epilogue::Add => 1,
+        Epilogue::Gelu => 2,
+        Epilogue::SwiGlu => 3,
+    }
+}
+
+impl Cuda {
+    /// The tile for `groups` products of `rows` rows each.
+    pub(super) fn choose_tile(&mut self, weights: &Weights, groups: usize, rows: usize) -> Result<Tile> {
+        let (panels, multiprocessors) = (weights.data.get::<Packed>().panels, self.multiprocessors);
+        let blocks = |tile: Tile| groups * rows.div_ceil(tile.rows) * panels.div_ceil(tile.panels);
+        if self.numerics == Numerics::Portable {
+            let [one, four, eight, medium, large] =
+                if weights.operand == Operand::Bf16 { PORTABLE_BF16 } else { PORTABLE_F32 };
+            return match rows {
+                0..=1 => self.tile(one, true),
+                2..=4 => self.tile(four, true),
+                5..=32 => self.tile(eight, true),
+                _ if rows > 64 && blocks(self.tile(large, false)?) >= multiprocessors => self.tile(large, false),
+                _ => self.tile(medium, false),
+            };
+        }
+        // Tensor cores outrun L2, so the time is that of the bytes that the busiest multiprocessor loads.
+        let cost = |tile: Tile| blocks(tile).div_ceil(multiprocessors) * (tile.rows.min(rows) + tile.panels * PANEL);
+        let mut best = self.tile(HOPPER[0], false)?;
+        for kernel in &HOPPER[1..] {
+            let tile = self.tile(kernel, false)?;
+            if self.order.segment == Order::UNCUT && tile.rows < 2 * rows && cost(tile) <= cost(best) {
+                best = tile;
+            }
+        }
+        Ok(best)
+    }
+
+    fn tile(&mut self, name: &'static str, splits: bool) -> Result<Tile> {
+        let kernel = self.kernel(name)?;
+        Ok(Tile { kernel: name, rows: kernel.rows, panels: kernel.columns / PANEL, splits })
+    }
+
+    pub(super) fn multiply(
+        &mut self,
+        (tile, row_tiles): (Tile, RowTiles),
+        x: View,
+        weights: &Weights,
+        epilogue: Epilogue,
+        out: View,
+    ) -> Result<()> {
+        let packed: &Packed = weights.data.get();
+        let abreast = if tile.splits { packed.depth.div_ceil(self.order.segment).next_power_of_two() } else { 1 };
+        let tile_panels = tile.panels.div_ceil(abreast);
+        narrow(out.rows)?;
+        // A kernel counts a panel's chunks in 32 bits.
+        narrow(packed.depth * PANEL)?;
+        let args = MatmulArgs {
+            x,
+            out,
+            weights: packed.weights.address,
+            bias: packed.bias.as_ref().map(|bias| bias.address).unwrap_or_default(),
+            groups: row_tiles.groups,
+            pairs: row_tiles.pairs,
+            pairs_per_row: row_tiles.pairs_per_row as u32,
+            row_tiles: row_tiles.count as u32,
+            panels: narrow(packed.panels * PANEL)? / PANEL as u32,
+            tile_panels: tile_panels as u32,
+            depth: packed.depth as u32,
+            segment: self.order.segment as u32,
+            epilogue: epilogue_code(epilogue),
+        };
+        self.launch(tile.kernel, row_tiles.count * packed.panels.div_ceil(tile_panels), usize::MAX, args)
+    }
+}

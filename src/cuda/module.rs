@@ -1,0 +1,85 @@
+//! The compiled kernels.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::sync::Arc;
+
+use cudarc::driver::{result, sys};
+
+use super::driver::{Address, Context, Handle};
+use super::stream::Stream;
+use crate::{Error, Result};
+
+#[repr(C, align(16))]
+struct Aligned<T: ?Sized>(T);
+
+/// Empty if build.rs found no nvcc.
+const IMAGE: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
+
+/// Whether this build holds the kernels.
+pub const BUILT: bool = !IMAGE.0.is_empty();
+
+/// A kernel, with the `Geometry` that it exports.
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    pub function: Handle<sys::CUfunction>,
+    /// The most in a block.
+    pub threads: usize,
+    pub shared_bytes: usize,
+    pub args_bytes: usize,
+    /// The rows or queries of a block's tile.
+    pub rows: usize,
+    /// The outputs or elements of that tile.
+    pub columns: usize,
+}
+
+pub struct Module {
+    raw: Handle<sys::CUmodule>,
+    kernels: HashMap<&'static str, Kernel>,
+    context: Arc<Context>,
+}
+
+impl Module {
+    /// Without an image this offers the driver an empty program. A real one refuses it; the simulator brings its own.
+    pub fn load(context: &Arc<Context>) -> Result<Self> {
+        let image = if BUILT { IMAGE.0.as_ptr() } else { [0; 16].as_ptr() };
+        // SAFETY: the image is a whole fatbin or a terminated string.
+        let raw = context.call(|| unsafe { result::module::load_data(image.cast()) }).map_err(|error| {
+            Error::Device(if BUILT {
+                format!("the driver can't load the kernels, and may be older than their nvcc: {}", Error::from(error))
+            } else {
+                "this build has no CUDA kernels: install nvcc 12 or later, set NVCC to its path and build again".into()
+            })
+        })?;
+        Ok(Self { raw: Handle(raw), kernels: HashMap::new(), context: context.clone() })
+    }
+
+    /// The first call for a name synchronises.
+    pub fn kernel(&mut self, name: &'static str, stream: &mut Stream) -> Result<Kernel> {
+        if let Some(&kernel) = self.kernels.get(name) {
+            return Ok(kernel);
+        }
+        let symbol = |suffix: &str| CString::new(format!("{name}{suffix}")).expect("a kernel's name has no NUL");
+        // SAFETY: the module is ours.
+        let (function, (address, _)) = self.context.call(|| unsafe {
+            let function = result::module::get_function(self.raw.0, symbol(""))?;
+            Ok((function, result::module::get_global(self.raw.0, symbol("_geometry"))?))
+        })?;
+        let mut geometry = [0u32; 5];
+        stream.download(Address(address), &mut geometry)?;
+        let [threads, shared_bytes, args_bytes, rows, columns] = geometry.map(|size| size as usize);
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is our module's.
+        self.context
+            .call(|| unsafe { result::function::set_function_attribute(function, limit, shared_bytes as i32) })?;
+        let kernel = Kernel { function: Handle(function), threads, shared_bytes, args_bytes, rows, columns };
+        Ok(*self.kernels.entry(name).or_insert(kernel))
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and the stream that ran its kernels was dropped first.
+        self.context.clean_up(|| unsafe { result::module::unload(self.raw.0) });
+    }
+}

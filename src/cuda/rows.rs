@@ -1,0 +1,65 @@
+//! The ops that are one launch over the rows: copies, embedding, norms, RoPE and activations.
+
+use super::driver::Address;
+use super::matmul::epilogue_code;
+use super::reduce::warp_a_chunk;
+use super::view::{View, optional};
+use super::weights::{CHUNK_BYTES, Packed};
+use super::{Cuda, narrow};
+use crate::Result;
+use crate::ops::{Epilogue, Norm, Weights};
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct CopyArgs {
+    x: View,
+    out: View,
+    rows: Address,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct EmbedArgs {
+    chunks: View,
+    out: View,
+    ids: Address,
+    depth: u32,
+    epilogue: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct NormArgs {
+    x: View,
+    out: View,
+    gain: Address,
+    bias: Address,
+    epsilon: f32,
+}
+
+impl Cuda {
+    /// A null `rows` copies all of them.
+    pub(super) fn copy(&mut self, x: View, rows: Address, out: View) -> Result<()> {
+        self.launch_over("copy_rows", out, CopyArgs { x, out, rows })
+    }
+
+    pub(super) fn look_up(&mut self, table: &Weights, ids: Address, epilogue: Epilogue, out: View) -> Result<()> {
+        let Packed { weights, depth, .. } = table.data.get();
+        let chunks = View::dense(weights.bytes / CHUNK_BYTES, CHUNK_BYTES / table.operand.size(), table.operand);
+        let (chunks, epilogue) = (chunks.at(weights.address), epilogue_code(epilogue));
+        self.launch_over("embed", out, EmbedArgs { chunks, out, ids, depth: narrow(*depth)?, epilogue })
+    }
+
+    pub(super) fn normalise(&mut self, x: View, norm: Norm, out: View) -> Result<()> {
+        // Few rows want the shortest wait, so each thread writes four quads at most. Many want every warp to load.
+        let threads = if x.rows <= 2 * self.multiprocessors { x.cols.div_ceil(16) } else { warp_a_chunk(x) };
+        let (gain, bias) = (norm.gain.on_gpu().data, optional(norm.bias).data);
+        let kernel = if norm.bias.is_some() { "layer_norm" } else { "rms_norm" };
+        self.launch(kernel, x.rows, threads, NormArgs { x, out, gain, bias, epsilon: norm.epsilon })
+    }
+
+    /// Launches `rope` or `activate`, which both take two inputs and an output.
+    pub(super) fn combine(&mut self, kernel: &'static str, x: View, other: View, out: View) -> Result<()> {
+        self.launch_over(kernel, out, [x, other, out])
+    }
+}

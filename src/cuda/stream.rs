@@ -1,0 +1,174 @@
+//! The one stream: copies, launches and timing, in order.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::{result, sys};
+
+use super::driver::{Address, Buffer, Context, Handle, Pinned, with_headroom};
+use super::module::Kernel;
+use super::narrow;
+use crate::Result;
+
+const OUTBOX_BYTES: usize = 16 << 20;
+
+pub struct Stream {
+    pub raw: Handle<sys::CUstream>,
+    /// Uploads wait here, so that they don't make the host wait. A synchronisation empties it.
+    outbox: Pinned,
+    outbox_used: usize,
+    inbox: Pinned,
+    timer: Option<Timer>,
+    pub context: Arc<Context>,
+}
+
+impl Stream {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Ok(Self {
+            outbox: Pinned::new(context, OUTBOX_BYTES)?,
+            outbox_used: 0,
+            inbox: Pinned::new(context, with_headroom(0))?,
+            timer: None,
+            raw: Handle(context.call(|| result::stream::create(result::stream::StreamKind::NonBlocking))?),
+            context: context.clone(),
+        })
+    }
+
+    pub fn synchronize(&mut self) -> Result<()> {
+        // SAFETY: the stream is ours.
+        self.context.call(|| unsafe { result::stream::synchronize(self.raw.0) })?;
+        self.outbox_used = 0;
+        Ok(())
+    }
+
+    pub fn fill(&mut self, start: Address, byte: u8, bytes: usize) -> Result<()> {
+        if bytes > 0 {
+            // SAFETY: only the GPU's memory is written.
+            self.context.call(|| unsafe { result::memset_d8_async(start.0, byte, bytes, self.raw.0) })?;
+        }
+        Ok(())
+    }
+
+    pub fn upload<T: bytemuck::Pod>(&mut self, to: Address, values: &[T]) -> Result<()> {
+        for (index, piece) in bytemuck::cast_slice::<T, u8>(values).chunks(OUTBOX_BYTES).enumerate() {
+            if piece.len() > OUTBOX_BYTES - self.outbox_used {
+                self.synchronize()?;
+            }
+            // SAFETY: the range is inside the outbox, and no copy reads it until the one below, after which it stays
+            // untouched until the stream is synchronised.
+            self.context.call(|| unsafe {
+                let staged = self.outbox.start.0.add(self.outbox_used);
+                staged.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
+                let staged = std::slice::from_raw_parts(staged, piece.len());
+                result::memcpy_htod_async(to.offset(index * OUTBOX_BYTES).0, staged, self.raw.0)
+            })?;
+            self.outbox_used += piece.len();
+        }
+        Ok(())
+    }
+
+    /// Reads ranges of (start, bytes) with one synchronisation, and returns them end to end.
+    pub fn read(&mut self, ranges: &[(Address, usize)]) -> Result<&[u8]> {
+        let total = ranges.iter().map(|&(_, bytes)| bytes).sum();
+        if total > self.inbox.bytes {
+            self.inbox = Pinned::new(&self.context, with_headroom(total))?;
+        }
+        let mut next = self.inbox.start.0;
+        let started = ranges.iter().try_for_each(|&(from, bytes)| {
+            // SAFETY: the ranges fit the inbox, which no one borrows until the copies have finished.
+            self.context.call(|| unsafe {
+                let to = next;
+                next = next.add(bytes);
+                sys::cuMemcpyDtoHAsync_v2(to.cast(), from.0, bytes, self.raw.0).result()
+            })
+        });
+        self.synchronize()?;
+        started?;
+        // SAFETY: the copies have filled these bytes, and the next one needs `&mut self`.
+        Ok(unsafe { std::slice::from_raw_parts(self.inbox.start.0, total) })
+    }
+
+    pub fn download<T: bytemuck::Pod>(&mut self, from: Address, out: &mut [T]) -> Result<()> {
+        for (index, piece) in bytemuck::cast_slice_mut::<T, u8>(out).chunks_mut(OUTBOX_BYTES).enumerate() {
+            piece.copy_from_slice(self.read(&[(from.offset(index * OUTBOX_BYTES), piece.len())])?);
+        }
+        Ok(())
+    }
+
+    pub fn launch<A: Copy>(&mut self, kernel: Kernel, blocks: usize, threads: usize, mut args: A) -> Result<()> {
+        assert_eq!(size_of::<A>(), kernel.args_bytes, "{} takes other arguments", std::any::type_name::<A>());
+        let (grid, block) = ((narrow(blocks)?, 1, 1), (threads as u32, 1, 1));
+        let (function, shared_bytes) = (kernel.function.0, kernel.shared_bytes as u32);
+        if blocks > 0 {
+            // SAFETY: the driver copies the arguments, whose size is right. They hold no pointer to host memory.
+            self.context.call(|| unsafe {
+                result::launch_kernel(function, grid, block, shared_bytes, self.raw.0, &mut [(&raw mut args).cast()])
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Evicts L2 and marks the time. The eviction also keeps the GPU busy while the host issues what is to be timed.
+    pub fn start_timer(&mut self) -> Result<()> {
+        let timer = self.timer.take().map_or_else(|| Timer::new(&self.context), Ok)?;
+        self.fill(timer.eviction.address, 0, timer.eviction.bytes)?;
+        self.timer.insert(timer).start.record(self.raw)
+    }
+
+    /// The GPU's time since `start_timer`.
+    pub fn stop_timer(&mut self) -> Result<Option<Duration>> {
+        let Some(Timer { start, stop, .. }) = &self.timer else { return Ok(None) };
+        stop.record(self.raw)?;
+        let (start, stop) = (start.raw.0, stop.raw.0);
+        self.synchronize()?;
+        // SAFETY: both events are ours, and have happened.
+        let milliseconds = self.context.call(|| unsafe { result::event::elapsed(start, stop) })?;
+        Ok(Some(Duration::from_secs_f32(milliseconds.max(0.0) / 1000.0)))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let _ = self.synchronize();
+        // SAFETY: the stream is ours.
+        self.context.clean_up(|| unsafe { result::stream::destroy(self.raw.0) });
+    }
+}
+
+struct Timer {
+    eviction: Buffer,
+    start: Event,
+    stop: Event,
+}
+
+impl Timer {
+    fn new(context: &Arc<Context>) -> Result<Self> {
+        let cache = context.gpu.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?;
+        let eviction = Buffer::new(context, 5 * cache, "timing the GPU")?;
+        Ok(Self { eviction, start: Event::new(context)?, stop: Event::new(context)? })
+    }
+}
+
+struct Event {
+    raw: Handle<sys::CUevent>,
+    context: Arc<Context>,
+}
+
+impl Event {
+    fn new(context: &Arc<Context>) -> Result<Self> {
+        let raw = Handle(context.call(|| result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT))?);
+        Ok(Self { raw, context: context.clone() })
+    }
+
+    fn record(&self, stream: Handle<sys::CUstream>) -> Result<()> {
+        // SAFETY: the event is ours, and the stream outlives its timer.
+        Ok(self.context.call(|| unsafe { result::event::record(self.raw.0, stream.0) })?)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours.
+        self.context.clean_up(|| unsafe { result::event::destroy(self.raw.0) });
+    }
+}

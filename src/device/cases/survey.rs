@@ -1,0 +1,176 @@
+//! Running the table on every back end of this machine, as `samebits doctor` does.
+
+use super::Case;
+use crate::{Device, DeviceOptions, Error, Isa, Numerics, Result, Target};
+
+/// The op under which a GPU checks each of its inline instructions alone.
+const PTX: &str = "ptx";
+/// The ops for which a GPU chooses tiles by its number of multiprocessors.
+const TILED: [&str; 3] = ["matmul", "experts", "tensor_core"];
+
+/// What to check. The default is every case, on every back end, in every profile.
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    /// `Auto` is the CPU and every GPU.
+    pub target: Target,
+    /// One instruction set of the CPU, and no GPU.
+    pub isa: Option<Isa>,
+    /// CPU threads.
+    pub threads: Option<usize>,
+    /// One profile.
+    pub numerics: Option<Numerics>,
+    /// Only the cases of these ops, unless it is empty.
+    pub ops: Vec<String>,
+    /// Only the quick cases.
+    pub quick: bool,
+}
+
+/// How one back end fared in one profile.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    /// The hardware.
+    pub target: Target,
+    /// A CPU's instruction set.
+    pub isa: Option<Isa>,
+    /// The profile.
+    pub numerics: Numerics,
+    /// The back end's name, or why it can't be used.
+    pub name: Result<String>,
+    /// The cases that were run.
+    pub cases: usize,
+    /// One line for each case that gave other bits than the reference, or an error.
+    pub failures: Vec<String>,
+}
+
+/// A back end under test.
+struct Subject {
+    finding: Finding,
+    device: Option<Device>,
+    /// A GPU again, choosing for small shapes the tiles that it otherwise keeps for large ones.
+    largest_tiles: Option<Device>,
+}
+
+impl Survey {
+    /// Runs the cases, and calls `progress(done, total)` after each. A back end that was asked for by name and can't
+    /// be used is an error; any other is a finding.
+    pub fn run(&self, mut progress: impl FnMut(usize, usize)) -> Result<Vec<Finding>> {
+        self.check()?;
+        let profiles = self.numerics.map_or(Numerics::ALL.to_vec(), |numerics| vec![numerics]);
+        let wanted = |case: &Case| self.wants(case.op) && (case.quick || !self.quick);
+        let tables: Vec<Vec<Case>> =
+            profiles.iter().map(|&p| super::all(p).into_iter().filter(wanted).collect()).collect();
+        let (mut done, total) = (0, tables.iter().map(Vec::len).sum());
+        let mut findings = Vec::new();
+        for (numerics, table) in profiles.into_iter().zip(tables) {
+            let mut subjects = self.subjects(numerics);
+            let mut reference = Device::reference(numerics)?;
+            for case in &table {
+                if subjects.iter().any(|subject| subject.device.is_some()) {
+                    let expected = case.run(&mut reference)?;
+                    subjects.iter_mut().for_each(|subject| subject.check(case, &expected));
+                }
+                done += 1;
+                progress(done, total);
+            }
+            findings.extend(subjects.into_iter().map(|subject| subject.finding));
+        }
+        match findings.iter().map(|finding| finding.name.as_ref().err()).collect::<Option<Vec<_>>>() {
+            Some(refusals) => Err(refusals[0].clone()),
+            None => Ok(findings),
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let mut known: Vec<&str> = super::all(Numerics::Portable).iter().map(|case| case.op).chain([PTX]).collect();
+        known.sort_unstable();
+        known.dedup();
+        if let Some(op) = self.ops.iter().find(|op| !known.contains(&op.as_str())) {
+            let problem = format!("must be one of {}, not {op:?}", known.join(", "));
+            return Err(Error::Parameter { name: "op", problem });
+        }
+        self.options(self.target, self.isa, Numerics::default()).check()
+    }
+
+    fn wants(&self, op: &str) -> bool {
+        self.ops.is_empty() || self.ops.iter().any(|wanted| wanted == op)
+    }
+
+    fn options(&self, target: Target, isa: Option<Isa>, numerics: Numerics) -> DeviceOptions {
+        DeviceOptions { target, isa, threads: self.threads, numerics }
+    }
+
+    fn subjects(&self, numerics: Numerics) -> Vec<Subject> {
+        // The scalar instruction set is the reference itself, so it is checked only when there is no other.
+        let mut available = Isa::available();
+        if available.len() > 1 {
+            available.retain(|&isa| isa != Isa::Scalar);
+        }
+        let (isas, gpus) = match (self.target, self.isa) {
+            (Target::Cuda(ordinal), _) => (Vec::new(), vec![ordinal]),
+            (_, Some(isa)) => (vec![isa], Vec::new()),
+            (Target::Cpu, None) => (available, Vec::new()),
+            (Target::Auto, None) => (available, (0..gpu::count().max(1)).collect()),
+        };
+        let cpu = |isa| {
+            let options = self.options(Target::Cpu, Some(isa), numerics);
+            Subject::new(options, Device::open(options))
+        };
+        let gpu = |ordinal| gpu::subject(ordinal, numerics, self.wants(PTX));
+        isas.into_iter().map(cpu).chain(gpus.into_iter().map(gpu)).collect()
+    }
+}
+
+impl Subject {
+    fn new(DeviceOptions { target, isa, numerics, .. }: DeviceOptions, device: Result<Device>) -> Self {
+        let name = device.as_ref().map(Device::name).map_err(Error::clone);
+        let finding = Finding { target, isa, numerics, name, cases: 0, failures: Vec::new() };
+        Self { finding, device: device.ok(), largest_tiles: None }
+    }
+
+    fn check(&mut self, case: &Case, expected: &[u32]) {
+        for device in self.device.iter_mut().chain(self.largest_tiles.iter_mut().filter(|_| TILED.contains(&case.op))) {
+            self.finding.cases += 1;
+            self.finding.failures.extend(case.check(device, expected).err().map(|error| error.to_string()));
+        }
+    }
+}
+
+#[cfg(feature = "cuda")]
+mod gpu {
+    use super::*;
+    use crate::cuda::{self, Cuda};
+
+    pub fn count() -> usize {
+        cuda::count().unwrap_or(0)
+    }
+
+    /// Opens a GPU without the quick check, so that every failure is listed.
+    pub fn subject(ordinal: usize, numerics: Numerics, probe: bool) -> Subject {
+        let device = |cuda| Device::new(Box::new(cuda), numerics);
+        let options = DeviceOptions { target: Target::Cuda(ordinal), numerics, ..DeviceOptions::default() };
+        let open = || Ok((Cuda::open(ordinal, numerics)?, Cuda::open(ordinal, numerics)?.with_largest_tiles()));
+        let (mut cuda, largest_tiles) = match open() {
+            Ok(pair) => pair,
+            Err(error) => return Subject::new(options, Err(error)),
+        };
+        let probes =
+            if probe { cuda.probe().unwrap_or_else(|error| vec![Some(error.to_string())]) } else { Vec::new() };
+        let Subject { finding, device: ordinary, .. } = Subject::new(options, Ok(device(cuda)));
+        let finding = Finding { cases: probes.len(), failures: probes.into_iter().flatten().collect(), ..finding };
+        Subject { finding, device: ordinary, largest_tiles: Some(device(largest_tiles)) }
+    }
+}
+
+#[cfg(not(feature = "cuda"))]
+mod gpu {
+    use super::*;
+
+    pub fn count() -> usize {
+        0
+    }
+
+    pub fn subject(ordinal: usize, numerics: Numerics, _: bool) -> Subject {
+        let options = DeviceOptions { target: Target::Cuda(ordinal), numerics, ..DeviceOptions::default() };
+        Subject::new(options, Device::open(options))
+    }
+}

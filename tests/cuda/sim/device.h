@@ -1,0 +1,99 @@
+// What nvcc and kernels/ptx.cuh give a kernel, for g++. It is included ahead of each unmodified kernel source.
+
+#pragma once
+
+#define SAMEBITS_PTX_CUH
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "threads.h"
+
+#define __device__
+#define __forceinline__ inline __attribute__((always_inline))
+#define ENTRY(name, Args, threads, blocks) extern "C" void name(const Args& args)
+
+#define threadIdx (sim::place.thread)
+#define blockIdx (sim::place.block)
+#define blockDim (sim::place.threads)
+#define gridDim (sim::place.blocks)
+
+struct alignas(8) uint2 {
+    uint32_t x, y;
+};
+struct alignas(16) uint4 {
+    uint32_t x, y, z, w;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
+inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline double __ddiv_rn(double a, double b) { return a / b; }
+inline float __fsqrt_rn(float x) { return __builtin_sqrtf(x); }
+inline int __popc(uint32_t x) { return __builtin_popcount(x); }
+inline int __ffs(uint32_t x) { return __builtin_ffs(x); }
+inline uint4 __ldg(const uint4* from) { return *from; }
+inline uint32_t __ldg(const uint32_t* from) { return *from; }
+
+inline uint32_t atomicAdd(uint32_t* sum, uint32_t addend) {
+    const uint32_t old = *sum;
+    *sum += addend;
+    return old;
+}
+
+inline void __syncthreads() { sim::barrier(); }
+
+template <class T>
+T __shfl_xor_sync(uint32_t mask, T value, uint32_t distance) {
+    sim::Shuffle lane = {0, 0, distance};
+    std::memcpy(&lane.given, &value, sizeof value);
+    sim::collective(mask, sim::shuffle, &lane);
+    std::memcpy(&value, &lane.taken, sizeof value);
+    return value;
+}
+
+inline uint32_t __ballot_sync(uint32_t mask, bool predicate) {
+    uint32_t lane = predicate;
+    sim::collective(mask, sim::ballot, &lane);
+    return lane;
+}
+
+inline void* shared_memory() { return sim::place.shared; }
+inline uint4 load_once(const uint4* from) { return *from; }
+inline void prefetch(const void* line) { *static_cast<const volatile char*>(line); }
+inline void copy_async(uint4* to, const uint4* from, bool valid) { sim::start_copy(to, valid ? from : nullptr); }
+inline void commit_copies() { sim::commit_copies(); }
+
+template <int PENDING>
+void wait_copies() {
+    sim::wait_copies(PENDING);
+}
+
+template <uint32_t COUNT>
+void load_matrices(uint32_t (&m)[COUNT], const uint4* row) {
+    sim::MatrixLoad lane = {row, m, COUNT};
+    sim::collective(~0u, sim::load_matrices, &lane);
+}
+
+inline void load_matrices_transposed(uint32_t (&m)[4], const uint4* row) {
+    sim::MatrixLoad lane = {row, m, 4};
+    sim::collective(~0u, sim::load_matrices_transposed, &lane);
+}
+
+inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    sim::Mma lane = {c, a, {b0, b1}};
+    sim::collective(~0u, sim::mma, &lane);
+}
+
+inline uint32_t pack_bf16(float first, float second) {
+    const auto round = [](float x) {
+        const uint32_t bits = __float_as_uint(x);
+        return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return round(first) | round(second) << 16;
+}

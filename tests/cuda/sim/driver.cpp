@@ -1,0 +1,340 @@
+// A stand-in for libcuda.so: the driver functions that src/cuda calls, with the real limits. docs/gpu.md lists its
+// settings.
+//
+// A stream runs its work only when it is synchronised, so host memory that is reused too early gives wrong results.
+// Misuse that a real driver answers with an error code, or doesn't notice, is a fault here.
+
+#include <dlfcn.h>
+
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "memory.h"
+#include "threads.h"
+
+using namespace sim;
+
+namespace {
+
+enum Result { SUCCESS = 0, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_DEVICE = 101, NOT_FOUND = 500 };
+
+struct Gpu {
+    const char *setting, *name;
+    int major, minor, multiprocessors;
+    uint32_t shared_bytes;
+};
+
+const Gpu* chosen_gpu() {
+    static const Gpu GPUS[] = {{"h100", "samebits simulator of an H100", 9, 0, 132, 227 * 1024},
+                               {"ada", "samebits simulator of an RTX 4090", 8, 9, 128, 99 * 1024},
+                               {"t4", "samebits simulator of a T4", 7, 5, 40, 64 * 1024}};
+    const std::string wanted = setting("CUDA_SIM_GPU", "h100");
+    for (const Gpu& gpu : GPUS) {
+        if (wanted == gpu.setting) return &gpu;
+    }
+    if (wanted != "none") fault("CUDA_SIM_GPU must be h100, ada, t4 or none");
+    return nullptr;
+}
+
+// The start of what kernels/kernel.cuh exports for each kernel.
+struct Geometry {
+    uint32_t threads, shared_bytes, args_bytes;
+};
+
+struct Function {
+    std::string name;
+    void (*kernel)(const void*);
+    const Geometry* geometry;
+    uint32_t shared_limit = 48 * 1024;
+};
+
+using Graph = std::vector<std::function<void()>>;
+using Event = std::chrono::steady_clock::time_point;
+using Allocations = std::map<const char*, size_t>;
+
+struct Stream {
+    Graph queue;
+    std::optional<Graph> captured;
+
+    void add(std::function<void()> work) { (captured ? *captured : queue).push_back(std::move(work)); }
+
+    void drain() {
+        for (const auto& work : queue) work();
+        queue.clear();
+    }
+};
+
+const Gpu* const gpu = chosen_gpu();
+const size_t total_memory = std::strtoull(setting("CUDA_SIM_MEMORY_MIB", "8192"), nullptr, 10) << 20;
+size_t used_memory;
+Allocations device_memory, pinned_memory;
+std::set<Stream*> streams;
+std::mutex mutex;
+thread_local void* current_context;
+
+// Held by every call that needs a context.
+struct Call {
+    std::lock_guard<std::mutex> lock{mutex};
+
+    Call() {
+        if (!current_context) fault("the calling thread has no context");
+    }
+};
+
+void trace(const char* event, const char* detail = "") {
+    static FILE* const file = std::fopen(setting("CUDA_SIM_TRACE", ""), "a");
+    if (file) std::fprintf(file, "%s %s\n", event, detail), std::fflush(file);
+}
+
+bool holds(const Allocations& allocations, const void* start, size_t bytes) {
+    auto found = allocations.upper_bound(static_cast<const char*>(start));
+    if (found == allocations.begin()) return false;
+    --found;
+    return static_cast<const char*>(start) + bytes <= found->first + found->second;
+}
+
+void check_range(const void* start, size_t bytes) {
+    if (!holds(device_memory, start, bytes)) fault("%zu bytes at %p are not in one allocation", bytes, start);
+}
+
+void synchronize(Stream& stream) {
+    if (stream.captured) fault("a stream is synchronised while it is being captured");
+    trace("synchronize");
+    stream.drain();
+}
+
+char* add_allocation(Allocations& allocations, size_t bytes) {
+    if (bytes == 0) fault("an allocation of no bytes");
+    trace("allocate");
+    char* start = allocate(bytes);
+    allocations[start] = bytes;
+    return start;
+}
+
+// Freeing waits for the device, as the real driver does.
+size_t remove_allocation(Allocations& allocations, char* start) {
+    trace("free");
+    for (Stream* stream : streams) stream->drain();
+    const auto node = allocations.extract(start);
+    if (!node) fault("%p is freed, but it is not an allocation", static_cast<void*>(start));
+    release(start, node.mapped());
+    return node.mapped();
+}
+
+// A copy to or from pageable memory may wait for the stream, so it counts as a synchronisation.
+Result copy(void* to, const void* from, size_t bytes, const void* host, Stream& stream) {
+    const Call call;
+    check_range(host == to ? from : to, bytes);
+    stream.add([=] { std::memcpy(to, from, bytes); });
+    if (!holds(pinned_memory, host, bytes)) synchronize(stream);
+    return SUCCESS;
+}
+
+void* symbol(const std::string& name) {
+    Dl_info self;
+    dladdr(reinterpret_cast<void*>(symbol), &self);
+    return dlsym(dlopen(self.dli_fname, RTLD_NOW), name.c_str());
+}
+
+template <class T>
+Result give(T* out, T value) {
+    *out = value;
+    return SUCCESS;
+}
+
+template <class T>
+Result destroy(T* object) {
+    const Call call;
+    delete object;
+    return SUCCESS;
+}
+
+}  // namespace
+
+extern "C" {
+
+Result cuInit(unsigned) { return gpu ? SUCCESS : NO_DEVICE; }
+
+Result cuGetErrorString(Result result, const char** text) {
+    return give(text, result == NO_DEVICE ? "no CUDA-capable device is detected" : "the simulator refuses");
+}
+
+Result cuDeviceGetCount(int* count) { return give(count, 1); }
+Result cuDeviceGet(int* device, int ordinal) { return ordinal == 0 ? give(device, 0) : INVALID_DEVICE; }
+
+Result cuDeviceGetName(char* name, int length, int) {
+    std::snprintf(name, length, "%s", gpu->name);
+    return SUCCESS;
+}
+
+Result cuDeviceGetAttribute(int* value, int attribute, int) {
+    const std::map<int, int> known = {{16, gpu->multiprocessors}, {38, 1 << 20}, {75, gpu->major}, {76, gpu->minor}};
+    if (!known.count(attribute)) fault("device attribute %d is not simulated", attribute);
+    return give(value, known.at(attribute));
+}
+
+Result cuDevicePrimaryCtxRetain(void** context, int) { return give<void*>(context, &mutex); }
+Result cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
+Result cuCtxSetCurrent(void* context) { return give(&current_context, context); }
+
+Result cuMemGetInfo_v2(size_t* free, size_t* total) {
+    const Call call;
+    *total = total_memory;
+    return give(free, total_memory - used_memory);
+}
+
+Result cuMemAlloc_v2(char** start, size_t bytes) {
+    const Call call;
+    if (bytes > total_memory - used_memory) return OUT_OF_MEMORY;
+    used_memory += bytes;
+    return give(start, add_allocation(device_memory, bytes));
+}
+
+Result cuMemFree_v2(char* start) {
+    const Call call;
+    used_memory -= remove_allocation(device_memory, start);
+    return SUCCESS;
+}
+
+Result cuMemHostAlloc(char** start, size_t bytes, unsigned) {
+    const Call call;
+    return give(start, add_allocation(pinned_memory, bytes));
+}
+
+Result cuMemFreeHost(char* start) {
+    const Call call;
+    remove_allocation(pinned_memory, start);
+    return SUCCESS;
+}
+
+Result cuMemsetD8Async(char* start, unsigned char byte, size_t bytes, Stream* stream) {
+    const Call call;
+    check_range(start, bytes);
+    stream->add([=] { fill(start, byte, bytes); });
+    return SUCCESS;
+}
+
+Result cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    return copy(to, from, bytes, from, *stream);
+}
+
+Result cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    return copy(to, from, bytes, to, *stream);
+}
+
+// The kernels are linked in, so the image is not looked at.
+Result cuModuleLoadData(void** module, const void*) { return give<void*>(module, &mutex); }
+Result cuModuleUnload(void*) { return SUCCESS; }
+
+Result cuModuleGetGlobal_v2(char** start, size_t* bytes, void*, const char* name) {
+    const Call call;
+    if (!(*start = static_cast<char*>(symbol(name)))) return NOT_FOUND;
+    return give(bytes, device_memory[*start] = 5 * sizeof(uint32_t));
+}
+
+Result cuModuleGetFunction(Function** function, void*, const char* name) {
+    const Call call;
+    static std::map<std::string, Function> functions;
+    const auto kernel = reinterpret_cast<void (*)(const void*)>(symbol(name));
+    const auto geometry = static_cast<const Geometry*>(symbol(std::string(name) + "_geometry"));
+    if (!kernel || !geometry || (gpu->major != 9 && std::strstr(name, "hopper"))) return NOT_FOUND;
+    return give(function, &functions.try_emplace(name, Function{name, kernel, geometry}).first->second);
+}
+
+Result cuFuncSetAttribute(Function* function, int attribute, uint32_t bytes) {
+    constexpr int MAX_DYNAMIC_SHARED_SIZE_BYTES = 8;
+    const Call call;
+    if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES) fault("function attribute %d is not simulated", attribute);
+    if (bytes > gpu->shared_bytes) fault("%s asks for too much shared memory: %u bytes", function->name.c_str(), bytes);
+    return give(&function->shared_limit, bytes);
+}
+
+Result cuLaunchKernel(Function* function, uint32_t blocks, uint32_t grid_y, uint32_t grid_z, uint32_t threads,
+                      uint32_t block_y, uint32_t block_z, uint32_t shared_bytes, Stream* stream, char** parameters,
+                      void**) {
+    const Call call;
+    const Launch launch = {function->name.c_str(), function->kernel, blocks, threads, shared_bytes};
+    const bool flat = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && threads % WARP == 0;
+    if (!flat) fault("%s: only whole warps in one dimension are simulated", launch.name);
+    if (blocks == 0 || blocks > INT32_MAX || threads == 0 ||
+        threads > std::min(function->geometry->threads, MAX_THREADS)) {
+        fault("%s can't run as %u blocks of %u threads", launch.name, blocks, threads);
+    }
+    if (shared_bytes > function->shared_limit) fault("%s is not allowed %u shared bytes", launch.name, shared_bytes);
+    trace("launch", launch.name);
+    stream->add([launch, args = std::vector<char>(*parameters, *parameters + function->geometry->args_bytes)] {
+        run(launch, args.data());
+    });
+    return SUCCESS;
+}
+
+Result cuStreamCreate(Stream** stream, unsigned) {
+    const Call call;
+    return give(stream, *streams.insert(new Stream).first);
+}
+
+Result cuStreamDestroy_v2(Stream* stream) {
+    const Call call;
+    stream->drain();
+    streams.erase(stream);
+    delete stream;
+    return SUCCESS;
+}
+
+Result cuStreamSynchronize(Stream* stream) {
+    const Call call;
+    synchronize(*stream);
+    return SUCCESS;
+}
+
+Result cuStreamBeginCapture_v2(Stream* stream, int) {
+    const Call call;
+    if (stream->captured) fault("a capture begins inside another");
+    trace("capture");
+    stream->captured.emplace();
+    return SUCCESS;
+}
+
+Result cuStreamEndCapture(Stream* stream, Graph** graph) {
+    const Call call;
+    if (!stream->captured) fault("a capture ends that never began");
+    *graph = new Graph(std::move(*stream->captured));
+    stream->captured.reset();
+    return SUCCESS;
+}
+
+Result cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, uint64_t) {
+    return give(executable, new Graph(*graph));
+}
+Result cuGraphDestroy(Graph* graph) { return destroy(graph); }
+Result cuGraphExecDestroy(Graph* graph) { return destroy(graph); }
+
+Result cuGraphLaunch(Graph* graph, Stream* stream) {
+    const Call call;
+    trace("replay");
+    for (const auto& work : *graph) stream->add(work);
+    return SUCCESS;
+}
+
+Result cuEventCreate(Event** event, unsigned) { return give(event, new Event); }
+Result cuEventDestroy_v2(Event* event) { return destroy(event); }
+
+Result cuEventRecord(Event* event, Stream* stream) {
+    const Call call;
+    stream->add([=] { *event = Event::clock::now(); });
+    return SUCCESS;
+}
+
+Result cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+    return give(milliseconds, std::chrono::duration<float, std::milli>(*end - *start).count());
+}
+
+}  // extern "C"

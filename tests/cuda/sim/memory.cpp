@@ -1,0 +1,61 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "threads.h"
+
+namespace sim {
+namespace {
+
+constexpr size_t PAGE = 4096, GUARD = 16 * PAGE, NAN_FILE_BYTES = 4 << 20;
+
+size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+char* map(char* start, size_t bytes, int protection, int flags, int file = -1) {
+    void* mapped = mmap(start, bytes, protection, flags | MAP_NORESERVE | (start ? MAP_FIXED : 0), file, 0);
+    if (mapped == MAP_FAILED) fault("the host can't map %zu bytes", bytes);
+    return static_cast<char*>(mapped);
+}
+
+// Private mappings of this file are NaNs that are copied only when written.
+int nan_file() {
+    const int file = memfd_create("NaN", MFD_CLOEXEC);
+    if (file < 0 || ftruncate(file, NAN_FILE_BYTES) != 0) fault("the host can't make a file in memory");
+    std::memset(map(nullptr, NAN_FILE_BYTES, PROT_WRITE, MAP_SHARED, file), NAN_BYTE, NAN_FILE_BYTES);
+    return file;
+}
+
+}  // namespace
+
+char* allocate(size_t bytes) {
+    const size_t pages = round_up(bytes, PAGE);
+    char* first_page = map(nullptr, pages + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS) + GUARD;
+    map(first_page, pages, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
+    fill(first_page, NAN_BYTE, pages);
+    return first_page + pages - round_up(bytes, 16);
+}
+
+void release(char* start, size_t bytes) {
+    munmap(start - reinterpret_cast<uintptr_t>(start) % PAGE - GUARD, round_up(bytes, PAGE) + 2 * GUARD);
+}
+
+void fill(char* start, unsigned char byte, size_t bytes) {
+    if (bytes >= NAN_FILE_BYTES && (byte == 0 || byte == NAN_BYTE)) {
+        static const int nans = nan_file();
+        const size_t head = -reinterpret_cast<uintptr_t>(start) % PAGE;
+        std::memset(start, byte, head);
+        for (start += head, bytes -= head; bytes >= PAGE;) {
+            const size_t piece = std::min(bytes / PAGE * PAGE, byte == 0 ? bytes : NAN_FILE_BYTES);
+            map(start, piece, PROT_READ | PROT_WRITE, MAP_PRIVATE | (byte == 0 ? MAP_ANONYMOUS : 0), byte ? nans : -1);
+            start += piece, bytes -= piece;
+        }
+    }
+    std::memset(start, byte, bytes);
+}
+
+}  // namespace sim

@@ -1,0 +1,71 @@
+// The simulator's threads: what a kernel calls, and how the driver runs one.
+
+#pragma once
+
+#include <cstdint>
+
+#pragma GCC visibility push(hidden)
+namespace sim {
+
+constexpr uint32_t WARP = 32;
+constexpr uint32_t MAX_THREADS = 1024;
+
+// Prints what went wrong, with the kernel and thread if one is running, and ends the process with status 70.
+[[noreturn]] __attribute__((format(printf, 1, 2))) void fault(const char* format, ...);
+
+// Grids and blocks have one dimension.
+struct Index {
+    uint32_t x;
+};
+
+// The running thread.
+extern struct Place {
+    Index thread, block, threads, blocks;
+    void* shared;
+} place;
+
+struct Launch {
+    const char* name;
+    void (*kernel)(const void* args);
+    uint32_t blocks, threads, shared_bytes;
+};
+
+void run(const Launch& launch, const void* args);
+
+void barrier();
+
+// An instruction that a whole warp executes together. It gets each lane's operands.
+using Collective = void (*)(void* const* lanes);
+void collective(uint32_t mask, Collective instruction, void* operands);
+
+// A null source gives zeros.
+void start_copy(void* to, const void* from);
+void commit_copies();
+void wait_copies(uint32_t pending);
+
+// Faults unless 16 bytes at `address` are aligned and in the block's shared memory.
+void check_shared(const void* address);
+
+struct Shuffle {
+    uint64_t given, taken;
+    uint32_t distance;
+};
+struct MatrixLoad {
+    const void* row;
+    uint32_t* registers;
+    uint32_t count;
+};
+struct Mma {
+    float* c;
+    const uint32_t* a;
+    uint32_t b[2];
+};
+
+void shuffle(void* const* lanes);
+void ballot(void* const* lanes);
+void load_matrices(void* const* lanes);
+void load_matrices_transposed(void* const* lanes);
+void mma(void* const* lanes);
+
+}  // namespace sim
+#pragma GCC visibility pop

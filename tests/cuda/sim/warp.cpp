@@ -1,0 +1,145 @@
+// The instructions that a warp executes together.
+//
+// Fragment layouts are written as CUTLASS's tables give them, a stride for each digit of (thread, value), and not as
+// the kernels spell them, so that one slip can't be in both.
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "threads.h"
+
+namespace sim {
+namespace {
+
+template <class T>
+T& operands(void* const* lanes, uint32_t lane) {
+    return *static_cast<T*>(lanes[lane]);
+}
+
+// The thread's digits have the bases (4, 8), and the value's (2, 2, 2).
+struct Layout {
+    uint32_t thread[2], value[3];
+
+    constexpr uint32_t operator()(uint32_t t, uint32_t v) const {
+        return t % 4 * thread[0] + t / 4 * thread[1] + v % 2 * value[0] + v / 2 % 2 * value[1] + v / 4 * value[2];
+    }
+};
+
+// MMA_Traits<SM80_16x8x16_F32BF16BF16F32_TN>. They give m + 16 k, n + 8 k and m + 16 n.
+constexpr Layout A = {{32, 1}, {16, 8, 128}}, B = {{16, 1}, {8, 64, 0}}, C = {{32, 1}, {16, 8, 0}};
+// The DstLayouts of SM75_U32x4_LDSM_N and SM75_U16x8_LDSM_T, in elements of 16 bits. They give column + 8 row, where
+// lane r names row r.
+constexpr Layout PLAIN = {{2, 8}, {1, 64, 128}}, TRANSPOSED = {{16, 1}, {8, 64, 128}};
+
+template <const Layout& LAYOUT>
+void load(void* const* lanes) {
+    const uint32_t count = operands<MatrixLoad>(lanes, 0).count;
+    uint16_t rows[WARP * 8];
+    for (uint32_t lane = 0; lane < 8 * count; ++lane) {
+        check_shared(operands<MatrixLoad>(lanes, lane).row);
+        std::memcpy(rows + 8 * lane, operands<MatrixLoad>(lanes, lane).row, 16);
+    }
+    for (uint32_t lane = 0; lane < WARP; ++lane) {
+        uint32_t* registers = operands<MatrixLoad>(lanes, lane).registers;
+        for (uint32_t i = 0; i < count; ++i)
+            registers[i] = rows[LAYOUT(lane, 2 * i)] | rows[LAYOUT(lane, 2 * i + 1)] << 16;
+    }
+}
+
+// Numbers with the exponents that the tensor core aligns them by. A zero has no say in the alignment.
+template <uint32_t COUNT>
+struct Terms {
+    alignas(64) float raw[COUNT];
+    alignas(64) double value[COUNT];
+    alignas(64) int32_t exponent[COUNT];
+
+    void set_bf16(uint32_t index, const uint32_t* pairs, uint32_t v) {
+        raw[index] = __builtin_bit_cast(float, pairs[v / 2] >> 16 * (v % 2) << 16);
+    }
+
+    void analyse() {
+        for (uint32_t i = 0; i < COUNT; ++i) {
+            const int32_t field = __builtin_bit_cast(uint32_t, raw[i]) >> 23 & 0xff;
+            value[i] = raw[i];
+            exponent[i] = raw[i] == 0.0f ? -1000 : std::max(field, 1) - 127;
+        }
+    }
+};
+
+double power_of_two(int32_t n) { return __builtin_bit_cast(double, static_cast<uint64_t>(n + 1023) << 52); }
+
+// Rounds toward zero, but 2^128 and above is infinite and zero is +0.
+float truncate(double exact) {
+    const float nearest = static_cast<float>(exact);
+    const bool rounded_up = (std::fabs(nearest) > std::fabs(exact)) & (std::fabs(exact) < 0x1p128);
+    return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, nearest) - rounded_up) + 0.0f;
+}
+
+// One column of an H100's result: each term is truncated to 25 bits below the largest exponent, and their sum is
+// exact. The loops run along m so that g++ vectorises them.
+void multiply_column(const Terms<256>& a, const Terms<128>& b, Terms<128>& c, uint32_t n) {
+    int32_t largest[16];
+    double scale[16], units[16], plain[16];
+    for (uint32_t m = 0; m < 16; ++m) largest[m] = std::max(c.exponent[m + 16 * n], -133);
+    for (uint32_t k = 0; k < 16; ++k) {
+#pragma omp simd
+        for (uint32_t m = 0; m < 16; ++m) {
+            const int32_t exponent = a.exponent[m + 16 * k] + b.exponent[n + 8 * k];
+            largest[m] = exponent > largest[m] ? exponent : largest[m];
+        }
+    }
+    for (uint32_t m = 0; m < 16; ++m) {
+        scale[m] = power_of_two(25 - largest[m]);
+        plain[m] = c.value[m + 16 * n];
+        units[m] = std::trunc(plain[m] * scale[m]);
+    }
+    for (uint32_t k = 0; k < 16; ++k) {
+#pragma omp simd
+        for (uint32_t m = 0; m < 16; ++m) {
+            const double product = a.value[m + 16 * k] * b.value[n + 8 * k];
+            plain[m] += product;
+            units[m] += std::trunc(product * scale[m]);
+        }
+    }
+    // Finite terms can't overflow a double, so the plain sum is NaN or infinite exactly when the result is.
+    for (uint32_t m = 0; m < 16; ++m) {
+        const double sum = units[m] * power_of_two(largest[m] - 25);
+        c.raw[m + 16 * n] = truncate(std::fabs(plain[m]) < INFINITY ? sum : plain[m]);
+    }
+}
+
+}  // namespace
+
+void shuffle(void* const* lanes) {
+    for (uint32_t lane = 0; lane < WARP; ++lane) {
+        Shuffle& own = operands<Shuffle>(lanes, lane);
+        own.taken = operands<Shuffle>(lanes, (lane ^ own.distance) % WARP).given;
+    }
+}
+
+void ballot(void* const* lanes) {
+    uint32_t votes = 0;
+    for (uint32_t lane = 0; lane < WARP; ++lane) votes |= operands<uint32_t>(lanes, lane) << lane;
+    for (uint32_t lane = 0; lane < WARP; ++lane) operands<uint32_t>(lanes, lane) = votes;
+}
+
+void load_matrices(void* const* lanes) { load<PLAIN>(lanes); }
+void load_matrices_transposed(void* const* lanes) { load<TRANSPOSED>(lanes); }
+
+void mma(void* const* lanes) {
+    Terms<256> a;
+    Terms<128> b, c;
+    for (uint32_t lane = 0; lane < WARP; ++lane) {
+        const Mma& own = operands<Mma>(lanes, lane);
+        for (uint32_t v = 0; v < 8; ++v) a.set_bf16(A(lane, v), own.a, v);
+        for (uint32_t v = 0; v < 4; ++v) b.set_bf16(B(lane, v), own.b, v), c.raw[C(lane, v)] = own.c[v];
+    }
+    a.analyse(), b.analyse(), c.analyse();
+    for (uint32_t n = 0; n < 8; ++n) multiply_column(a, b, c, n);
+    for (uint32_t lane = 0; lane < WARP; ++lane) {
+        for (uint32_t v = 0; v < 4; ++v) operands<Mma>(lanes, lane).c[v] = c.raw[C(lane, v)];
+    }
+}
+
+}  // namespace sim
