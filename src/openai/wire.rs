@@ -1,0 +1,88 @@
+//! Responses as they travel: whole or as a stream's chunks, for chats and for plain completions.
+//!
+//! The server writes log-probabilities as `f32`, and the client reads them as `f64`, so as to lose no digit of another
+//! server's. Reading asks for no field, since servers leave out different ones.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::receipt::Receipt;
+
+/// The data of a stream's last event.
+pub const DONE: &str = "[DONE]";
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Choice<F> {
+    pub index: usize,
+    /// A chat's whole answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<Message>,
+    /// A piece of a chat's answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delta: Option<Message>,
+    /// A plain completion, or a piece of one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub text: Option<String>,
+    pub logprobs: Option<Logprobs<F>>,
+    pub finish_reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none", skip_deserializing)]
+    pub receipt: Option<Box<Receipt>>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Message {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content: Option<String>,
+    /// What a reasoning model wrote before its answer, under either of the names in use.
+    #[serde(skip_serializing)]
+    pub reasoning_content: Option<String>,
+    #[serde(skip_serializing)]
+    pub reasoning: Option<String>,
+    pub refusal: Option<String>,
+}
+
+/// Some servers answer a plain completion in the chat's form.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Logprobs<F> {
+    Columns(Columns<F>),
+    Chat {
+        content: Option<Vec<Scored<F>>>,
+        #[serde(skip_deserializing)]
+        refusal: (),
+    },
+}
+
+/// The form of `/completions`. An echoed prompt's first token has no score.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Columns<F> {
+    pub tokens: Vec<String>,
+    pub token_logprobs: Vec<Option<F>>,
+    pub top_logprobs: Option<Vec<Option<BTreeMap<String, Option<F>>>>>,
+    #[serde(skip_deserializing)]
+    pub text_offset: Vec<usize>,
+}
+
+/// A token in the chat's form. Those inside `top_logprobs` have none of their own.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Scored<F> {
+    pub token: String,
+    pub logprob: Option<F>,
+    #[serde(skip_deserializing)]
+    pub bytes: Vec<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_logprobs: Option<Vec<Scored<F>>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    pub completion_tokens: usize,
+    pub total_tokens: usize,
+}
