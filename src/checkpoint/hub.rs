@@ -65,7 +65,12 @@ impl Snapshot {
         let repository = self.client()?.model(owner, name);
         match repository.download_file().filename(file).revision(&self.commit).maybe_progress(progress).send() {
             Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. }) if self.folder.is_dir() => Ok(None),
+            Err(HFError::EntryNotFound { .. }) if self.folder.is_dir() => {
+                // The client leaves this marker only if the answer named the commit, which a mirror's may not.
+                // Without it the next start merely asks again.
+                let _ = marker.parent().map(fs::create_dir_all).map(|_| fs::write(&marker, ""));
+                Ok(None)
+            }
             // The client reports every 404 as a missing file. The listing tells a missing model from that.
             Err(HFError::EntryNotFound { .. }) => self.files().map(|_| None),
             Err(error) => Err(self.explain(file, &error)),
@@ -99,11 +104,11 @@ impl Snapshot {
         let id = &self.id;
         Error::Model(match error {
             HFError::AuthRequired { .. } | HFError::Forbidden { .. } => format!(
-                "{id} is gated, private or misspelt: request access on its page of the hub, then set HF_TOKEN to a \
-                 token of that account"
+                "{id:?} is not a folder, and on the hub it is missing, gated or private; for a gated model, request \
+                 access on its page and set HF_TOKEN to a token of that account"
             ),
             HFError::RepoNotFound { .. } | HFError::RevisionNotFound { .. } => {
-                format!("there is no model folder {id:?}, and the hub has no such model at revision {}", self.commit)
+                format!("{id:?} is neither a folder nor a model that the hub has at revision {}", self.commit)
             }
             HFError::Request { .. } if self.folder.is_dir() => {
                 format!("can't download {file} of {id}; set HF_HUB_OFFLINE=1 to use only what is cached: {error}")

@@ -1,6 +1,7 @@
 //! Between text and tokens: the tokenizer, chat templates, and output text with its stop strings.
 
 mod date;
+mod pipeline;
 mod prompt;
 mod stream;
 mod template;

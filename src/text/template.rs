@@ -13,7 +13,6 @@ use crate::checkpoint::{self, Checkpoint, Fields};
 use crate::numerics::digest::Digest;
 use crate::{Error, Result};
 
-const SETTINGS: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 const NAME: &str = "the template";
@@ -31,8 +30,7 @@ pub(super) struct Template {
 }
 
 impl Template {
-    pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
-        let settings = Fields::parse(SETTINGS, checkpoint.optional_text(SETTINGS)?.as_deref().unwrap_or("{}"))?;
+    pub fn load(checkpoint: &Checkpoint, settings: &Fields) -> Result<Self> {
         let embedded = settings.value("chat_template").and_then(|template| match template {
             Value::Array(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
             _ => template.as_str(),
@@ -96,6 +94,8 @@ fn compile(source: &str) -> Result<Environment<'static>> {
     // Deep enough for any real template, and shallow enough for a worker thread's stack.
     environment.set_recursion_limit(100);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    // Templates ask whether `tools` is iterable, and Python's None isn't.
+    environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_filter("tojson", super::tojson::tojson);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
     environment.add_template_owned(NAME, source.to_owned()).map_err(damaged)?;

@@ -8,10 +8,11 @@ use tokenizers::{DecodeOptions, EncodeOptions};
 
 use super::template::Template;
 use super::{Chat, Prompt};
-use crate::checkpoint::{self, Checkpoint, TOKENIZER};
+use crate::checkpoint::{self, Checkpoint, Fields, TOKENIZER};
 use crate::numerics::digest::Digest;
 use crate::{Error, Result};
 
+const SETTINGS: &str = "tokenizer_config.json";
 /// The longest text that is tokenized.
 pub const MAX_PROMPT_BYTES: usize = 16 << 20;
 
@@ -47,13 +48,12 @@ enum Spelling {
 impl Tokenizer {
     /// Reads the checkpoint's tokenizer and chat template. It needs none of the weights.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
-        let json = checkpoint.text(TOKENIZER)?;
-        let inner = tokenizers::from_str(&json)
-            .map_err(|error| Error::Model(format!("{TOKENIZER} is damaged or unsupported: {error}")))?;
+        let settings = Fields::parse(SETTINGS, checkpoint.optional_text(SETTINGS)?.as_deref().unwrap_or("{}"))?;
+        let (inner, digest) = super::pipeline::load(checkpoint, &settings)?;
         let spelling = inner.get_decoder().and_then(Spelling::of).ok_or_else(|| {
             Error::Model(format!("{TOKENIZER}: only byte-level and SentencePiece decoders are supported"))
         })?;
-        let (template, digest) = (Template::load(checkpoint)?, checkpoint::digest_of(&json));
+        let template = Template::load(checkpoint, &settings)?;
         Ok(Self(Arc::new(Parts { inner, spelling, template, digest })))
     }
 
@@ -96,7 +96,7 @@ impl Tokenizer {
         self.bytes(id, &DecodeOptions::keep_specials())
     }
 
-    /// The hash of tokenizer.json.
+    /// The hash of tokenizer.json, and of what its tokenizer class changes in it.
     pub fn digest(&self) -> Digest {
         self.0.digest
     }

@@ -1,0 +1,44 @@
+//! tokenizer.json as transformers 5 reads it. For two tokenizer classes it replaces the way that text is split.
+
+use serde_json::{Value, json};
+
+use crate::checkpoint::{self, Checkpoint, Family, Fields, TOKENIZER};
+use crate::numerics::digest::Digest;
+use crate::{Error, Result};
+
+/// The tokenizer, and the hash of the file followed by the JSON of any pre-tokenizer that replaced its own.
+pub(super) fn load(checkpoint: &Checkpoint, settings: &Fields) -> Result<(tokenizers::Tokenizer, Digest)> {
+    let damaged = |error: tokenizers::Error| Error::Model(format!("{TOKENIZER} is damaged or unsupported: {error}"));
+    let mut text = checkpoint.text(TOKENIZER)?;
+    let mut file = Value::Object(serde_json::from_str(&text).map_err(|error| damaged(error.into()))?);
+    if let Some(splitter) = class_splitter(checkpoint.config().family, settings, &file)? {
+        text += &splitter.to_string();
+        (file["normalizer"], file["pre_tokenizer"]) = (Value::Null, splitter);
+    }
+    let digest = checkpoint::digest_of(&text);
+    tokenizers::canonicalize_value(&mut file).map_err(|error| damaged(error.into()))?;
+    text = file.to_string();
+    // The parsed file is ten times the size of the text, and the tokenizer's tables are about to be built.
+    drop(file);
+    Ok((tokenizers::from_json(&text).map_err(damaged)?, digest))
+}
+
+fn class_splitter(family: Family, settings: &Fields, file: &Value) -> Result<Option<Value>> {
+    let class: String = settings.or("tokenizer_class", String::new())?;
+    let byte_level = file["decoder"]["type"] == "ByteLevel";
+    Ok(match (class.trim_end_matches("Fast"), family) {
+        ("GPT2Tokenizer", Family::Llama | Family::Gpt2) if byte_level => {
+            let prefix = settings.or("add_prefix_space", false)?;
+            Some(json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": true, "use_regex": true}))
+        }
+        ("LlamaTokenizer", Family::Llama) if !byte_level => {
+            let scheme = match (settings.or("add_prefix_space", true)?, settings.or("legacy", false)?) {
+                (false, _) => "never",
+                (true, false) => "first",
+                (true, true) => "always",
+            };
+            Some(json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false}))
+        }
+        _ => None,
+    })
+}
