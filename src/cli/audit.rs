@@ -1,8 +1,66 @@
 //! `samebits audit`.
 
-#[derive(clap::Args)]
-pub struct Args {}
+pub mod study;
 
-pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`audit` is not built yet")
+use std::process::ExitCode;
+
+use anyhow::Result;
+use samebits::audit::{Audit, Report, Verdict};
+use samebits::model::Control;
+use samebits::receipt::Settings;
+
+use self::study::StudyArgs;
+use super::output::{self, Status};
+
+/// Run one prompt many times in changing batches, and compare every logit
+///
+/// By default it generates 100 tokens at temperature 0, in batches of 1 to 64. The exit status is 0 if all runs were
+/// identical, 1 if any diverged, 2 for an error and 3 if the audit was inconclusive.
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many times to run the prompt
+    #[arg(long, value_name = "N", default_value_t = 1000)]
+    runs: usize,
+    /// Audit the control alone: kernels that depend on the batch, as an ordinary engine's do
+    #[arg(long)]
+    control: bool,
+    #[command(flatten)]
+    study: StudyArgs,
+}
+
+pub fn run(Args { runs, control, study }: Args) -> Result<ExitCode> {
+    let (mut engine, job) = study.load(Settings { temperature: Some(0.0), ..Settings::default() })?;
+    let seed = job.parameters.seed;
+    let usual = Audit::new(job);
+    let audit = Audit {
+        runs,
+        max_batch: study.engine.max_batch.unwrap_or(usual.max_batch),
+        speculation: !study.engine.no_speculation,
+        control: if control { Control::All } else { Control::Off },
+        ..usual
+    };
+    let mut report = audit.run(&mut engine, study::progress())?;
+    report.command = Some(study::command::<Args>("audit", &report.setup, seed)?);
+    study.publish(&report, text, Report::to_html)?;
+    Ok(ExitCode::from(match report.verdict {
+        Verdict::Identical => Status::Success,
+        Verdict::Diverged => Status::Diverged,
+        Verdict::Inconclusive => Status::Inconclusive,
+    }))
+}
+
+/// The paragraphs for a terminal. The verdict comes last, where the eye lands.
+fn text(report: &Report) -> Vec<String> {
+    let findings = &report.findings;
+    let figures: Vec<String> = report.figures().iter().map(|(number, caption)| format!("{number} {caption}")).collect();
+    let untested: Vec<&str> = findings.not_tested.iter().map(|untested| untested.factor.as_str()).collect();
+
+    let mut paragraphs = vec![report.setup.describe()];
+    paragraphs.extend((!findings.conditions.is_empty()).then(|| study::table(&report.conditions())));
+    paragraphs.extend((!untested.is_empty()).then(|| format!("Not tested: {}.", untested.join(", "))));
+    paragraphs.extend(report.notes());
+    let digest = findings.digest.as_ref().map(|digest| format!("\ndigest {digest}"));
+    paragraphs.push(figures.join(", ") + digest.as_deref().unwrap_or_default());
+    paragraphs.push(format!("{}: {}", report.verdict.name().to_uppercase(), report.summary));
+    paragraphs
 }

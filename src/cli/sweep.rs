@@ -1,8 +1,57 @@
 //! `samebits sweep`.
 
-#[derive(clap::Args)]
-pub struct Args {}
+use std::process::ExitCode;
 
-pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`sweep` is not built yet")
+use anyhow::Result;
+use samebits::audit::{Sweep, SweepReport};
+use samebits::receipt::Settings;
+
+use super::audit::study::{self, StudyArgs};
+use super::output::Status;
+
+/// The characters of an answer that the terminal shows.
+const EXCERPT: usize = 300;
+
+/// Sample one prompt at several temperatures, and show how its answers and its first token change
+///
+/// By default it generates 100 tokens with seed 0, so the same command gives the same sweep.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The temperatures, with commas between
+    #[arg(long, value_name = "T,...", value_delimiter = ',', default_values_t = Sweep::TEMPERATURES)]
+    #[arg(conflicts_with = "temperature")]
+    temperatures: Vec<f64>,
+    /// Samples at each temperature
+    #[arg(long, visible_alias = "n", value_name = "N", default_value_t = Sweep::RUNS)]
+    runs: usize,
+    #[command(flatten)]
+    study: StudyArgs,
+}
+
+pub fn run(Args { temperatures, runs, study }: Args) -> Result<ExitCode> {
+    let (mut engine, job) = study.load(Settings { seed: Some(0), ..Settings::default() })?;
+    let temperatures = study.sampling.temperature.map_or(temperatures, |only| vec![only]);
+    let sweep = Sweep { job, temperatures, runs, speculation: !study.engine.no_speculation };
+    let mut report = sweep.run(&mut engine, study::progress())?;
+    report.command = Some(study::command::<Args>("sweep", &report.setup, sweep.job.parameters.seed)?);
+    study.publish(&report, text, SweepReport::to_html)?;
+    Ok(if report.is_complete() { Status::Success } else { Status::Inconclusive }.into())
+}
+
+fn text(report: &SweepReport) -> Vec<String> {
+    let mut paragraphs = vec![report.setup.describe(), study::table(&report.diversity())];
+    for at in &report.temperatures {
+        let mut lines = vec![format!("At temperature {}", at.temperature)];
+        for (caption, answer) in at.extremes() {
+            let excerpt: String = answer.chars().take(EXCERPT).collect();
+            lines.push(format!(
+                "  {caption}:\n    {excerpt:?}{}",
+                if excerpt.len() < answer.len() { "..." } else { "" }
+            ));
+        }
+        paragraphs.push(lines.join("\n"));
+    }
+    paragraphs.extend(report.reshaping().as_ref().map(study::table));
+    paragraphs.extend(report.notes());
+    paragraphs
 }

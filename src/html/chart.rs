@@ -117,7 +117,8 @@ impl Chart {
                 chart.draw_series(points.iter().map(|&(x, _, y)| Circle::new((x, y), 3, colour.filled())))?;
             } else {
                 let offset = index % abreast * width - abreast * width / 2;
-                let bar = |(x, low, high)| Rectangle::new([(x + offset, high), (x + offset + width, low)], colour.filled());
+                let bar =
+                    |(x, low, high)| Rectangle::new([(x + offset, high), (x + offset + width, low)], colour.filled());
                 chart.draw_series(points.into_iter().filter(|&(_, low, high)| high > low).map(bar))?;
             }
         }

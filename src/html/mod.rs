@@ -23,7 +23,8 @@ impl Table {
     /// For each column, whether it holds only quantities, which are set to the right.
     pub fn numeric_columns(&self) -> Vec<bool> {
         let is_number = |cell: &str| cell.trim_end_matches(['%', 'x']).replace(',', "").parse::<f64>().is_ok();
-        let is_numeric = |column| self.rows.iter().map(|row| &row[column]).all(|cell: &String| cell.is_empty() || is_number(cell));
+        let is_numeric =
+            |column| self.rows.iter().map(|row| &row[column]).all(|cell: &String| cell.is_empty() || is_number(cell));
         (0..self.header.len()).map(is_numeric).collect()
     }
 }
@@ -51,7 +52,11 @@ pub(crate) enum Block {
     /// A command to copy.
     Code(String),
     /// A model's or a user's text, as `plain` followed by `marked`, which is highlighted.
-    Quote { caption: String, plain: String, marked: String },
+    Quote {
+        caption: String,
+        plain: String,
+        marked: String,
+    },
 }
 
 impl Block {

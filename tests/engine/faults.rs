@@ -23,10 +23,13 @@ fn poisoned(pages: usize) -> Engine {
     for file in fs::read_dir(fixture("llama3")).unwrap().map(Result::unwrap) {
         fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
     }
-    let path = folder.path().join("model.safetensors");
+    let name = "model.embed_tokens.weight";
+    let index = fs::read(folder.path().join("model.safetensors.index.json")).unwrap();
+    let index: serde_json::Value = serde_json::from_slice(&index).unwrap();
+    let path = folder.path().join(index["weight_map"][name].as_str().unwrap());
     let mut bytes = fs::read(&path).unwrap();
     let (header, tensors) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
-    let table = tensors.info("model.embed_tokens.weight").unwrap();
+    let table = tensors.info(name).unwrap();
     let row = 2 * table.shape[1];
     bytes[8 + header + table.data_offsets.0 + POISON as usize * row..][..row].fill(0xff);
     fs::write(path, bytes).unwrap();

@@ -1,0 +1,174 @@
+//! What comparing runs found. These types are stored in reports: a field may be added, but none may change.
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::Prompt;
+
+/// What runs were compared by, weakest first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Evidence {
+    /// The text alone, which hides most differences in the arithmetic.
+    #[default]
+    Text,
+    /// The text, and the log-probabilities that a server reports.
+    Logprobs,
+    /// Every bit of every logit.
+    Logits,
+}
+
+/// The result of comparing each run with the first run of the same request.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Findings {
+    /// The weakest evidence that any run gave.
+    pub evidence: Evidence,
+    /// The runs that finished.
+    pub runs: usize,
+    /// Those that differ from the first run of their request.
+    pub diverged_runs: usize,
+    /// The most distinct outputs that any one request had.
+    pub distinct_outputs: usize,
+    /// The most distinct digests that any one request had, if the evidence is logits.
+    pub distinct_digests: Option<usize>,
+    /// The digest of the first run, if the evidence is logits. `generate` gives the same for the same request.
+    pub digest: Option<String>,
+    /// The numbers of requests that were really computed together, if they can be known.
+    pub batch_sizes: Option<Vec<usize>>,
+    /// The earliest run that differs.
+    pub first_divergence: Option<Divergence>,
+    /// What was varied.
+    pub conditions: Vec<Condition>,
+    /// What wasn't.
+    pub not_tested: Vec<Untested>,
+    /// The runs, by the largest batch that each was in. For a server, by the requests in flight.
+    pub by_batch_size: Vec<BatchTally>,
+    /// Each distinct request, with its outputs.
+    pub requests: Vec<Subject>,
+    /// Runs that gave an error. They count neither as a match nor as a divergence.
+    pub failures: Vec<Failure>,
+}
+
+/// Where a run parts from the first run of its request. Steps count generated tokens from 0.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Divergence {
+    /// The index of the request in [`Findings::requests`].
+    pub request: usize,
+    /// The run's number among all that finished, from 0.
+    pub run: usize,
+    /// The largest batch that it was in.
+    pub batch_size: usize,
+    /// What was varied for it.
+    pub factors: Vec<String>,
+    /// The first step that differs in any way, if the runs have steps.
+    pub step: Option<usize>,
+    /// How far apart the log-probabilities of that step's token are, if both runs chose the same one.
+    pub logprob_difference: Option<f64>,
+    /// Where the outputs part, if they do.
+    pub branch: Option<Branch>,
+    /// The op in which the difference arose, if a replay found it.
+    pub operation: Option<Operation>,
+}
+
+/// Where an output parts from the first run's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Branch {
+    /// The tokens that they share, if the runs have steps.
+    pub tokens: Option<usize>,
+    /// The characters that they share.
+    pub characters: usize,
+}
+
+/// The first op that gave two runs different bits from the same inputs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Operation {
+    /// The position of the token whose row differs, from 0 at the start of the prompt.
+    pub position: usize,
+    /// That token.
+    pub token: String,
+    /// The layer, from 0, unless the op comes before or after the layers.
+    pub layer: Option<usize>,
+    /// The op.
+    pub op: String,
+    /// The elements in the op's row of output.
+    pub elements: usize,
+    /// How many of them differ.
+    pub differing: usize,
+    /// The largest difference among them.
+    pub largest_difference: f64,
+    /// The largest difference among the logits of the first step that differs.
+    pub largest_logit_difference: f64,
+    /// How far the top token's logit is above the second's at that step, in the first run.
+    pub margin: f64,
+}
+
+/// One thing that was varied.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Condition {
+    /// Its name.
+    pub factor: String,
+    /// What happened to a run that had it, in words that its values follow.
+    pub meaning: String,
+    /// The values that it took, in ascending order, if it has values.
+    pub values: Vec<usize>,
+    /// The runs that had it and were compared with a first run.
+    pub runs: usize,
+    /// How many of them differ.
+    pub diverged: usize,
+}
+
+/// One thing that wasn't varied.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Untested {
+    /// Its name.
+    pub factor: String,
+    /// Why not, or how to test it.
+    pub reason: String,
+}
+
+/// How the runs at one batch size compare with the first run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BatchTally {
+    /// The batch size.
+    pub batch_size: usize,
+    /// Runs that don't differ.
+    pub identical: usize,
+    /// Runs with the same output from other logits or log-probabilities.
+    pub other_numbers: usize,
+    /// Runs with another output.
+    pub other_output: usize,
+}
+
+/// One request that was run many times.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Subject {
+    /// What it is for, in a few words.
+    pub name: String,
+    /// The prompt as it was given.
+    pub prompt: Prompt,
+    /// The prompt's length as the model saw it, if that is known.
+    pub prompt_tokens: Option<usize>,
+    /// Every setting that can change its result.
+    pub parameters: serde_json::Map<String, serde_json::Value>,
+    /// Its distinct outputs, in order of first appearance.
+    pub outputs: Vec<Output>,
+}
+
+/// One distinct output of a request.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Output {
+    /// Its text.
+    pub text: String,
+    /// The runs that gave it.
+    pub count: usize,
+    /// Where it parts from the first output; `None` for that one.
+    pub branch: Option<Branch>,
+}
+
+/// An error that runs ended with.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    /// Its message.
+    pub error: String,
+    /// The runs that ended with it.
+    pub count: usize,
+}

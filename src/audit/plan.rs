@@ -1,0 +1,155 @@
+//! The workload of a local audit. Runs go in waves, each of which starts on an idle engine and can be replayed.
+//!
+//! A step costs about the same for 1 row as for 12, and a neighbour's rows prove nothing, so there are a few small
+//! waves, then large ones with few neighbours. Arrivals and departures take those through the sizes in between.
+
+use crate::device::cases::Random;
+use crate::engine::Request;
+use crate::ops::{PAGE, Sampling};
+
+/// What a wave varies besides its size and its neighbours.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Twist {
+    Arrival,
+    Chunks,
+    Cache,
+    Preemption,
+    Threads,
+    Speculation,
+}
+use Twist::*;
+
+/// The sizes and twists of the waves that follow the first run. Even a few runs meet every twist.
+const OPENING: [(usize, &[Twist]); 9] = [
+    (3, &[Arrival, Chunks, Cache, Preemption, Threads, Speculation]),
+    (usize::MAX, &[]),
+    (1, &[Chunks, Speculation]),
+    (2, &[Preemption, Threads]),
+    (5, &[Arrival, Cache]),
+    (8, &[Arrival, Chunks, Threads, Speculation]),
+    (13, &[Arrival, Preemption]),
+    (17, &[Cache, Speculation]),
+    (33, &[Arrival, Chunks]),
+];
+/// The twists of the large waves, in turn.
+const CYCLE: [&[Twist]; 4] =
+    [&[Arrival, Cache], &[Arrival, Chunks, Preemption], &[Arrival, Speculation], &[Arrival, Chunks, Cache, Preemption]];
+
+/// The steps at the start of a wave that run on other numbers of threads. One thread is slow for a large model.
+const THREADED_STEPS: usize = 12;
+const LARGEST_CHUNK: usize = 2048;
+
+/// A request in a wave.
+pub(super) struct Member {
+    pub request: Request,
+    /// The step before which it is submitted.
+    pub arrival: usize,
+    /// False for a neighbour, whose result is thrown away.
+    pub is_run: bool,
+    /// It is preempted once it has this many tokens.
+    pub preempt_after: Option<usize>,
+}
+
+/// Requests that share steps, in order of arrival.
+pub(super) struct Wave {
+    pub members: Vec<Member>,
+    /// The rows of prefill in each step, in a cycle.
+    pub chunks: Vec<usize>,
+    /// The threads of the first steps.
+    pub threads: Vec<usize>,
+}
+
+/// What a workload is made from. The same values give the same waves.
+#[derive(Clone, Copy)]
+pub(super) struct Plan<'a> {
+    pub request: &'a Request,
+    pub runs: usize,
+    pub max_batch: usize,
+    pub vocabulary: usize,
+    pub context: usize,
+    pub threads: usize,
+}
+
+impl Plan<'_> {
+    /// The first run, alone and plain, which all others are compared with.
+    pub fn first_wave(&self) -> Wave {
+        let request = Request { prefix_cache: false, speculation: false, ..self.request.clone() };
+        let member = Member { request, arrival: 0, is_run: true, preempt_after: None };
+        Wave { members: vec![member], chunks: vec![LARGEST_CHUNK], threads: Vec::new() }
+    }
+
+    /// The other runs, given that the first one generated `length` tokens.
+    pub fn later_waves(self, length: usize) -> impl Iterator<Item = Wave> {
+        let mut left = self.runs - 1;
+        (0..).map_while(move |index: usize| {
+            let random = &mut Random::named(&format!("wave {index}"));
+            let (size, twists, share) = match OPENING.get(index) {
+                Some(&(size, twists)) => (size.min(self.max_batch), twists, self.runs.div_ceil(8)),
+                None => (self.max_batch - random.below(self.max_batch / 3 + 1), CYCLE[index % CYCLE.len()], left),
+            };
+            let runs = (size - size.div_ceil(20)).max(1).min(share).min(left);
+            left -= runs;
+            // Neighbours fill an opening wave, so that a short audit also reaches the largest batch.
+            let size = if index < OPENING.len() { size } else { size.min(runs + runs.div_ceil(16)) };
+            (runs > 0).then(|| self.wave(random, runs, size - runs, twists, length))
+        })
+    }
+
+    fn wave(&self, random: &mut Random, runs: usize, neighbours: usize, twists: &[Twist], length: usize) -> Wave {
+        let has = |twist| twists.contains(&twist);
+        let run = Request {
+            prefix_cache: has(Cache),
+            speculation: has(Speculation) && self.request.speculation,
+            ..self.request.clone()
+        };
+        let member = |request, is_run| Member { request, arrival: 0, is_run, preempt_after: None };
+        let mut members: Vec<Member> = (0..runs).map(|_| member(run.clone(), true)).collect();
+        if has(Preemption) && length > 1 {
+            for member in members.iter_mut().step_by(16) {
+                member.preempt_after = Some(1 + random.below(length - 1));
+            }
+        }
+        for index in 0..neighbours {
+            let place = if index == 0 { 0 } else { 1 + random.below(members.len()) };
+            members.insert(place, member(self.neighbour(random, index, has(Cache), length), false));
+        }
+
+        let window = length.div_ceil(3);
+        if has(Arrival) {
+            let mut arrivals: Vec<usize> = members.iter().map(|_| 1 + random.below(window)).collect();
+            arrivals.sort_unstable();
+            members.iter_mut().zip(arrivals).skip(1).for_each(|(member, arrival)| member.arrival = arrival);
+        }
+        // Chunks are as small as they can be while all prompts still get in before the first run ends.
+        let prompt_rows: usize = members.iter().map(|member| member.request.prompt.len()).sum();
+        let largest = (2 * prompt_rows).div_ceil(window).min(LARGEST_CHUNK);
+        let mut chunks = vec![LARGEST_CHUNK];
+        if has(Chunks) {
+            chunks = (0..window.max(8)).map(|_| 1 + random.below(largest)).collect();
+            chunks[0] = 1;
+        }
+        let counts = [self.threads.div_ceil(2), (self.threads + 1).min(1024), 1].into_iter().cycle();
+        Wave { members, chunks, threads: counts.take(if has(Threads) { THREADED_STEPS } else { 0 }).collect() }
+    }
+
+    /// Another prompt, with other settings. Identical neighbours would hide rows that are mixed up.
+    fn neighbour(&self, random: &mut Random, index: usize, cache: bool, length: usize) -> Request {
+        let own = &self.request.prompt;
+        // The first one starts as the runs do, which gives the first of them a partial hit.
+        let shared = if index == 0 && cache { own.len().min(PAGE.max(own.len() / 2)) } else { 0 };
+        let longest = if index == 0 { 130 } else { 8 };
+        let other: Vec<u32> = (0..=random.below(longest)).map(|_| random.below(self.vocabulary) as u32).collect();
+        let mut prompt = [&own[..shared], &other].concat();
+        prompt.truncate(self.context - 1);
+
+        let seed = random.below(1 << 30) as u64;
+        let sampling = match random.below(4) {
+            0 => Sampling::greedy(),
+            1 => Sampling { seed, ..Sampling::default() },
+            2 => Sampling { seed, temperature: 0.7, top_k: 40, top_p: 0.9, ..Sampling::default() },
+            _ => Sampling { seed, temperature: 1.3, min_p: 0.05, repetition_penalty: 1.2, ..Sampling::default() },
+        };
+        let max_tokens = length.div_ceil(3) + 1 + random.below(length.div_ceil(3));
+        Request { ignore_eos: true, prefix_cache: shared > 0, ..Request::new(prompt, sampling, max_tokens) }
+    }
+}

@@ -1,0 +1,176 @@
+//! An audit's report for people.
+
+use super::{facts, failure_notes, prompt_text};
+use crate::audit::{BatchTally, Divergence, Evidence, Operation, Output, Report, Subject, Verdict, counted, grouped};
+use crate::html::{self, Block, Chart, Series, Table, Tone};
+
+/// The outputs of one request that a page shows. The JSON has them all.
+const MOST_OUTPUTS: usize = 200;
+
+impl Report {
+    /// The main counts, each with its caption.
+    pub fn figures(&self) -> Vec<(String, String)> {
+        let findings = &self.findings;
+        let control = self.control.distinct_digests.filter(|_| !self.setup.control);
+        let counts = [
+            (Some(findings.runs), "run", ""),
+            (findings.batch_sizes.as_ref().map(Vec::len), "batch size", ""),
+            (Some(findings.distinct_outputs), "distinct output", ""),
+            (findings.distinct_digests, "distinct digest", ""),
+            (control, "digest", " in the control"),
+        ];
+        let figure = |(count, noun, rest): (Option<usize>, &str, &str)| {
+            count.map(|count| (grouped(count), format!("{noun}{}{rest}", if count == 1 { "" } else { "s" })))
+        };
+        counts.into_iter().filter_map(figure).collect()
+    }
+
+    /// What was varied, and how the runs that had it fared.
+    pub fn conditions(&self) -> Table {
+        let rows = self.findings.conditions.iter().map(|condition| {
+            let values = match condition.values[..] {
+                [low, _, _, _, .., high] => format!("{low} to {high} ({} values)", condition.values.len()),
+                _ => condition.values.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
+            };
+            let what = format!("{} {values}", condition.meaning).trim_end().into();
+            [condition.factor.clone(), grouped(condition.runs), grouped(condition.diverged), what]
+        });
+        Table::new(&["Varied", "Runs", "Differed", "How"], rows)
+    }
+
+    /// Where the first divergence arose, how the control fared and which runs failed, a paragraph each.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        notes.extend(self.findings.first_divergence.as_ref().map(|divergence| self.explain(divergence)));
+        if let Some(digests) = self.control.distinct_digests.filter(|_| !self.setup.control) {
+            let (runs, digests) = (counted(self.control.runs, "short run"), counted(digests, "digest"));
+            notes.push(format!("The control, whose kernels depend on the batch, gave {digests} in {runs}."));
+        }
+        notes.extend(failure_notes(&self.findings.failures));
+        notes
+    }
+
+    fn explain(&self, divergence: &Divergence) -> String {
+        let Divergence { request, run, batch_size, step, logprob_difference, branch, ref operation, .. } = *divergence;
+        let mut text = format!("Run {run}, in a batch of {batch_size}, was the first to differ");
+        if let Some(subject) = self.findings.requests.get(request).filter(|_| self.findings.requests.len() > 1) {
+            text += &format!(" ({})", subject.name);
+        }
+        text += &step.map_or(".".into(), |step| format!(", at step {step}."));
+        match (operation, logprob_difference) {
+            (Some(operation), _) => text += &explain_operation(operation),
+            (None, _) if self.findings.evidence == Evidence::Logits => text += " It did not recur in a replay.",
+            (None, Some(difference)) => text += &format!(" The token's log-probability moved by {difference:.1e}."),
+            (None, None) => {}
+        }
+        let parting =
+            branch.map(|branch| format!(" Its text parts after {}.", counted(branch.characters, "character")));
+        text + parting.as_deref().unwrap_or(" Its output was still the same.")
+    }
+
+    /// One self-contained page.
+    pub fn to_html(&self) -> String {
+        let findings = &self.findings;
+        let (tone, headline) = match self.verdict {
+            Verdict::Identical => (Tone::Good, "Identical"),
+            Verdict::Diverged => (Tone::Bad, "Diverged"),
+            Verdict::Inconclusive => (Tone::Unsure, "Inconclusive"),
+        };
+        let method = match findings.evidence {
+            Evidence::Logits => "a digest, which is a hash of every score (logit) that the model gave at every step",
+            Evidence::Logprobs => "its text and by the log-probabilities that the server reported",
+            Evidence::Text => "its text alone, which hides most differences in the arithmetic",
+        };
+        let mut blocks = vec![
+            Block::Banner(tone, headline.into(), self.summary.clone()),
+            Block::Figures(self.figures()),
+            Block::paragraph(format!(
+                "This audit sent the same request again and again to {}, and changed the conditions around it. Each \
+                 run was compared with the first by {method}. Runs, steps, positions and layers count from 0.",
+                self.setup.describe()
+            )),
+        ];
+        blocks.extend(self.notes().into_iter().map(Block::Paragraph));
+        blocks.extend([Block::heading("What was varied"), Block::Table(self.conditions())]);
+        blocks.extend([Block::heading("Divergence by batch size"), self.chart(&findings.by_batch_size)]);
+        if !findings.not_tested.is_empty() {
+            let reasons = findings.not_tested.iter().map(|item| (item.factor.clone(), item.reason.clone()));
+            blocks.extend([Block::heading("Not tested"), Block::Facts(reasons.collect())]);
+        }
+        if self.control.runs > 0 && !self.setup.control {
+            blocks.extend(self.control_blocks());
+        }
+        blocks.extend(findings.requests.iter().flat_map(request_blocks));
+        blocks
+            .extend(findings.digest.iter().flat_map(|digest| [Block::heading("Digest"), Block::Code(digest.clone())]));
+        blocks.extend(self.setup.blocks(self.command.as_ref()));
+        html::page(&format!("Reproducibility audit of {}", self.setup.model), &blocks)
+    }
+
+    fn control_blocks(&self) -> Vec<Block> {
+        let purpose = "To show that this audit can fail, a short one ran on kernels that cut their sums by the size of \
+                       the batch, as ordinary engines do.";
+        let mut blocks = vec![Block::heading("The control"), Block::paragraph(purpose)];
+        blocks.extend(self.control.first_divergence.as_ref().map(|first| Block::Paragraph(self.explain(first))));
+        blocks.push(self.chart(&self.control.by_batch_size));
+        blocks
+    }
+
+    fn chart(&self, tallies: &[BatchTally]) -> Block {
+        let series = |name: &str, count: fn(&BatchTally) -> usize| {
+            let share =
+                |t: &BatchTally| 100.0 * count(t) as f64 / (t.identical + t.other_numbers + t.other_output) as f64;
+            Series { name: name.into(), values: tallies.iter().map(share).collect() }
+        };
+        let series = vec![
+            series("same as the first run", |tally| tally.identical),
+            series("other numbers, same output", |tally| tally.other_numbers),
+            series("other output", |tally| tally.other_output),
+        ];
+        let x =
+            if self.findings.batch_sizes.is_some() { "largest batch that a run was in" } else { "requests in flight" };
+        let sizes = tallies.iter().map(|tally| tally.batch_size.to_string()).collect();
+        Block::Chart(Chart::stacked([x, "% of runs"], sizes, series))
+    }
+}
+
+fn explain_operation(operation: &Operation) -> String {
+    let Operation { position, token, op, elements, differing, margin, .. } = operation;
+    let layer = operation.layer.map_or(String::new(), |layer| format!(" of layer {layer}"));
+    format!(
+        " It began in the op {op}{layer}, for the token {token:?} at position {position}: {differing} of {elements} \
+         values differed, by up to {:.1e}. That step's logits differed by up to {:.1e}, and the top token led the \
+         second by {margin:.3}.",
+        operation.largest_difference, operation.largest_logit_difference
+    )
+}
+
+fn request_blocks(subject: &Subject) -> Vec<Block> {
+    let length = subject.prompt_tokens.map(|tokens| format!(", {} as the model saw it", counted(tokens, "token")));
+    let mut blocks = vec![
+        Block::heading(format!("Outputs for {}", subject.name)),
+        Block::quote(format!("Prompt{}", length.unwrap_or_default()), prompt_text(&subject.prompt)),
+    ];
+    let mut outputs: Vec<&Output> = subject.outputs.iter().collect();
+    outputs.sort_by_key(|output| (output.branch.is_some(), std::cmp::Reverse(output.count)));
+    blocks.extend(outputs.iter().take(MOST_OUTPUTS).map(|output| output_block(output)));
+    if let Some(rest @ 1..) = outputs.len().checked_sub(MOST_OUTPUTS) {
+        blocks.push(Block::paragraph(format!(
+            "The JSON report has the {} left out here.",
+            counted(rest, "rarer output")
+        )));
+    }
+    blocks.push(facts(&subject.parameters));
+    blocks
+}
+
+fn output_block(Output { text, count, branch }: &Output) -> Block {
+    let runs = counted(*count, "run");
+    let Some(branch) = branch else { return Block::quote(format!("{runs}, the first among them"), text) };
+    let shared = branch.tokens.map_or(counted(branch.characters, "character"), |tokens| counted(tokens, "token"));
+    Block::Quote {
+        caption: format!("{runs}; it parts from the first output after {shared}"),
+        plain: text.chars().take(branch.characters).collect(),
+        marked: text.chars().skip(branch.characters).collect(),
+    }
+}

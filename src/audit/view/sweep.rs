@@ -1,0 +1,134 @@
+//! A sweep's report for people.
+
+use super::{facts, failure_notes, prompt_text};
+use crate::audit::{Answer, Reshaping, SweepReport, TemperatureRuns, counted, grouped};
+use crate::html::{self, Block, Chart, Series, Table};
+
+impl TemperatureRuns {
+    /// The commonest answer and the least likely one, each with a caption.
+    pub fn extremes(&self) -> Vec<(String, &str)> {
+        let caption = |kind: &str, answer: &Answer| {
+            let logprob = answer.logprob.map(|logprob| format!(", log-probability {logprob:.1}"));
+            format!("{kind} ({} of {}{})", answer.count, counted(self.runs, "run"), logprob.unwrap_or_default())
+        };
+        let last = self.least_likely.and_then(|index| self.answers.get(index)).filter(|_| self.answers.len() > 1);
+        let last = last.map(|answer| (if answer.logprob.is_some() { "least likely" } else { "rarest" }, answer));
+        let is_tie = |answer: &Answer| answer.count == 1 && answer.logprob.is_some();
+        let first = self.answers.first().map(|answer| (if is_tie(answer) { "likeliest" } else { "commonest" }, answer));
+        let both = first.into_iter().chain(last);
+        both.map(|(kind, answer)| (caption(kind, answer), answer.text.as_str())).collect()
+    }
+}
+
+impl SweepReport {
+    /// The count of distinct answers at each temperature.
+    pub fn diversity(&self) -> Table {
+        let rows = self.temperatures.iter().map(|at| {
+            let commonest = at.answers.first().map_or(0, |answer| answer.count);
+            [at.temperature.to_string(), grouped(at.runs), grouped(at.distinct_answers), grouped(commonest)]
+        });
+        Table::new(&["Temperature", "Runs", "Distinct answers", "Runs of the commonest"], rows)
+    }
+
+    /// The probabilities of the likeliest first tokens after each stage of the sampler, if they are known.
+    pub fn reshaping(&self) -> Option<Table> {
+        let row = |stage: String, kept: usize, probabilities: &[f64]| -> Vec<String> {
+            let percent = |&p: &f64| if p == 0.0 { String::new() } else { format!("{:.1}%", 100.0 * p) };
+            [stage, grouped(kept)].into_iter().chain(probabilities.iter().map(percent)).collect()
+        };
+        let own: Vec<f64> = self.first_tokens.iter().map(|token| token.probability).collect();
+        let stages = self.temperatures.iter().flat_map(|at| &at.first_token);
+        let stages = stages.map(|stage| row(label(stage), stage.tokens_kept, &stage.probabilities));
+        let rows = [row("the model".into(), self.known_tokens, &own)].into_iter().chain(stages);
+        let mut table = Table::new(&["First token", "Tokens left"], rows);
+        table.header.extend(self.token_names());
+        (!own.is_empty()).then_some(table)
+    }
+
+    /// What a reader of the tables must know, a paragraph each.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        if self.temperatures.iter().flat_map(|at| &at.first_token).any(|stage| !stage.applied) {
+            notes.push("A filter in brackets was off. Its row shows what that setting would have done.".into());
+        }
+        if self.setup.url.is_some() && self.known_tokens > 0 {
+            notes.push(format!(
+                "The shares are among the {} that the server reports.",
+                counted(self.known_tokens, "token")
+            ));
+        }
+        if !self.is_complete() {
+            notes.push(format!("Not all of the {} at each temperature finished.", counted(self.planned_runs, "run")));
+        }
+        notes.extend(failure_notes(&self.failures));
+        notes
+    }
+
+    /// One self-contained page.
+    pub fn to_html(&self) -> String {
+        let figure = |at: &TemperatureRuns| {
+            (
+                format!("{} of {}", at.distinct_answers, at.runs),
+                format!("answers distinct at temperature {}", at.temperature),
+            )
+        };
+        let mut blocks = vec![
+            Block::paragraph(format!(
+                "One prompt was sampled {} at each temperature, by {}. All other settings stayed the same.",
+                counted(self.planned_runs, "time"),
+                self.setup.describe()
+            )),
+            Block::quote("Prompt", prompt_text(&self.prompt)),
+            Block::Figures(self.temperatures.iter().map(figure).collect()),
+        ];
+        if let Some(table) = self.reshaping() {
+            let order = "Temperature sharpens or flattens the model's distribution. Top-k, top-p and min-p then cut its \
+                         tail, in that order. The chart shows what was sampled from.";
+            blocks.extend([
+                Block::heading("The first token"),
+                Block::paragraph(order),
+                self.chart(),
+                Block::Table(table),
+            ]);
+        }
+        blocks.extend(self.notes().into_iter().map(Block::Paragraph));
+        for at in &self.temperatures {
+            blocks.push(Block::heading(format!("Answers at temperature {}", at.temperature)));
+            blocks.extend(at.extremes().into_iter().map(|(caption, text)| Block::quote(caption, text)));
+        }
+        blocks.extend([Block::heading("Parameters"), facts(&self.parameters)]);
+        blocks.extend(self.setup.blocks(self.command.as_ref()));
+        html::page(&format!("Temperature sweep of {}", self.setup.model), &blocks)
+    }
+
+    /// Quoted, since spaces and line ends are tokens too.
+    fn token_names(&self) -> impl Iterator<Item = String> {
+        self.first_tokens.iter().map(|first| format!("{:?}", first.token))
+    }
+
+    fn chart(&self) -> Block {
+        let series = |name: String, probabilities: Vec<f64>| {
+            let others = (1.0 - probabilities.iter().sum::<f64>()).max(0.0);
+            Series { name, values: probabilities.into_iter().chain([others]).map(|p| 100.0 * p).collect() }
+        };
+        let mut all =
+            vec![series("the model".into(), self.first_tokens.iter().map(|token| token.probability).collect())];
+        for at in &self.temperatures {
+            let last = at.first_token.iter().rfind(|stage| stage.applied);
+            all.extend(
+                last.map(|stage| series(format!("temperature {}", at.temperature), stage.probabilities.clone())),
+            );
+        }
+        let tokens = self.token_names().chain(["all others".into()]).collect();
+        Block::Chart(Chart::bars(["first token", "probability, %"], tokens, all))
+    }
+}
+
+fn label(Reshaping { stage, value, applied, .. }: &Reshaping) -> String {
+    let setting = format!("{} {value}", stage.replace('_', "-"));
+    match (stage.as_str(), applied) {
+        ("temperature", _) => setting,
+        (_, true) => format!("+ {setting}"),
+        (_, false) => format!("(+ {setting})"),
+    }
+}

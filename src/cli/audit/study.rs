@@ -1,0 +1,126 @@
+//! What `audit` and `sweep` share: one prompt goes in, and a report comes out.
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::parser::ValueSource;
+use comfy_table::{CellAlignment, LineStyle, TableStyle};
+use samebits::audit::{Progress, Setup, Table};
+use samebits::engine::Engine;
+use samebits::receipt::{Job, Settings};
+use serde::Serialize;
+
+use crate::cli::options::{ChatArgs, DeviceArgs, EngineArgs, ModelArgs, SamplingArgs};
+use crate::cli::output;
+
+const MAX_TOKENS: usize = 100;
+
+#[derive(clap::Args)]
+pub struct StudyArgs {
+    /// The prompt
+    #[arg(long, value_name = "TEXT", default_value = "Tell me about Richard Feynman", allow_hyphen_values = true)]
+    prompt: String,
+    /// Print the whole report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also write the report as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    chat: ChatArgs,
+    #[command(flatten)]
+    pub sampling: SamplingArgs,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    pub engine: EngineArgs,
+}
+
+impl StudyArgs {
+    /// The engine and its job. The command's `defaults` give way to flags, but not to the model's recommendations.
+    pub fn load(&self, defaults: Settings) -> Result<(Engine, Job)> {
+        if let Some(page) = &self.html {
+            let has_folder = std::path::absolute(page)?.parent().is_some_and(|folder| folder.is_dir());
+            ensure!(
+                has_folder && !page.is_dir(),
+                "can't write {}: it must be a file in a folder that exists",
+                page.display()
+            );
+        }
+        let checkpoint = self.model.checkpoint()?;
+        let settings = self.sampling.settings().or(Settings { max_tokens: Some(MAX_TOKENS), ..defaults });
+        let parameters = settings.resolve(&checkpoint)?;
+        let engine = self.engine.engine(&checkpoint, &self.device)?;
+        let prompt = self.chat.framing().text(&self.prompt, engine.tokenizer())?;
+        let job = Job::new(prompt, parameters, engine.tokenizer())?;
+        Ok((engine, job))
+    }
+
+    /// Prints a report and writes its page. If one of the two fails, the other is still done.
+    pub fn publish<R: Serialize>(&self, report: &R, text: fn(&R) -> Vec<String>, html: fn(&R) -> String) -> Result<()> {
+        let written = self.html.as_ref().map_or(Ok(()), |page| output::write_file(page, html(report).as_bytes()));
+        if self.json {
+            output::print_json(report)?;
+        } else {
+            output::print_line(output::harmless(&text(report).join("\n\n")))?;
+        }
+        written
+    }
+}
+
+/// A table as lines of aligned columns.
+pub fn table(table: &Table) -> String {
+    let mut text = comfy_table::Table::new();
+    text.load_style(TableStyle::new().header_separator(LineStyle::none().fill('-')));
+    text.set_header(&table.header).add_rows(&table.rows);
+    for (column, is_numeric) in text.column_iter_mut().zip(table.numeric_columns()) {
+        column.set_padding((0, 2)).set_cell_alignment(if is_numeric {
+            CellAlignment::Right
+        } else {
+            CellAlignment::Left
+        });
+    }
+    text.trim_fmt()
+}
+
+/// A callback that shows a bar until it is dropped, and stops the job on Ctrl-C.
+pub fn progress() -> impl FnMut(Progress) -> ControlFlow<()> {
+    output::catch_interrupts();
+    let bar = output::progress_bar(Some(0), "runs");
+    move |Progress { done, total }| {
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+        if output::interrupted() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}
+
+/// This process's subcommand as a line for a POSIX shell, with its seed and revision pinned and no output flags.
+pub fn command<A: clap::Args>(name: &'static str, setup: &Setup, seed: u64) -> Result<String> {
+    let parser = A::augment_args(clap::Command::new(name));
+    let matches = parser.clone().allow_negative_numbers(true).try_get_matches_from(std::env::args_os().skip(1))?;
+    let mut words = vec!["samebits".to_string(), name.into()];
+    for (id, flag) in parser.get_arguments().map(|flag| (flag.get_id().as_str(), flag)) {
+        let long = flag.get_long().unwrap_or_default();
+        let is_given = matches.value_source(id) == Some(ValueSource::CommandLine);
+        let values: Vec<String> = match long {
+            "seed" => vec![seed.to_string()],
+            "revision" => setup.checkpoint.iter().filter_map(|checkpoint| checkpoint.revision.clone()).collect(),
+            "json" | "html" => continue,
+            _ if !is_given => continue,
+            _ => matches.get_raw(id).into_iter().flatten().map(|value| value.to_string_lossy().into()).collect(),
+        };
+        let takes_values = flag.get_action().takes_values();
+        let word =
+            |value: &String| if takes_values { format!("--{long}={}", quoted(value)) } else { format!("--{long}") };
+        words.extend(values.iter().map(word));
+    }
+    Ok(words.join(" "))
+}
+
+fn quoted(word: &str) -> String {
+    let is_plain = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:,".contains(c));
+    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}

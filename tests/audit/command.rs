@@ -1,0 +1,101 @@
+//! `samebits audit` and `samebits sweep`.
+
+use std::fs;
+use std::process::Output;
+
+use assert_cmd::cargo::cargo_bin_cmd;
+use samebits::Isa;
+use serde_json::Value;
+
+use crate::fixture;
+
+const SHORT: [&str; 7] = ["audit", "--runs", "6", "--max-tokens", "6", "--max-batch", "6"];
+
+fn samebits(parts: &[&[&str]]) -> Output {
+    cargo_bin_cmd!().args(parts.concat()).args(["--model", &fixture("llama")]).output().unwrap()
+}
+
+/// The exit status and the JSON of a command.
+fn json(parts: &[&[&str]]) -> (i32, Value) {
+    let output = samebits(&[&parts.concat(), &["--json"]]);
+    let errors = String::from_utf8_lossy(&output.stderr);
+    (output.status.code().unwrap(), serde_json::from_slice(&output.stdout).expect(&errors))
+}
+
+#[test]
+fn the_exit_status_is_the_verdict() {
+    let cases: [(&[&str], _, _); 3] = [
+        (&["--runs", "6"], 0, "identical"),
+        (&["--runs", "6", "--control"], 1, "diverged"),
+        (&["--runs", "1"], 3, "inconclusive"),
+    ];
+    for (flags, status, verdict) in cases {
+        let audit = ["audit", "--max-tokens", "4", "--max-batch", "8"];
+        let (code, report) = json(&[&audit, flags]);
+        assert_eq!((code, report["verdict"].as_str()), (status, Some(verdict)));
+        assert_eq!(report["first_divergence"].is_object(), status == 1);
+        assert!(report["evidence"] == "logits" && report["control"]["distinct_digests"].is_u64(), "{report}");
+        let text = String::from_utf8(samebits(&[&audit, flags]).stdout).unwrap();
+        assert!(text.contains(&verdict.to_uppercase()), "{text}");
+    }
+}
+
+#[test]
+fn every_instruction_set_and_thread_count_gives_the_digest_of_generate() {
+    for sampling in [&["--temperature", "0"][..], &["--temperature", "0.9", "--top-p", "0.9", "--seed", "11"]] {
+        let request = [&["--prompt", "Hi"], sampling].concat();
+        let digest = json(&[&["generate", "--max-tokens", "6"], &request]).1["digest"].clone();
+        assert!(digest.is_string());
+        let isas = Isa::available().into_iter().map(|isa| ["--isa".into(), isa.to_string()]);
+        for [flag, value] in isas.chain([1, 2, 3, 7].map(|threads| ["--threads".into(), threads.to_string()])) {
+            let (status, report) = json(&[&SHORT, &request, &[&flag, &value]]);
+            assert_eq!((status, &report["digest"]), (0, &digest), "{flag} {value}");
+        }
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_reports_command_repeats_it_with_the_seed_that_was_drawn() {
+    let request = ["--prompt=-it's $(here) `now`\n\"!\"", "--stop", "a b", "--ignore-eos", "--top-k", "5"];
+    for command in [&[&SHORT[..], &["--temperature", "1"]].concat()[..], &["sweep", "--runs", "3", "--max-tokens", "4"]]
+    {
+        let report = json(&[command, &request]).1;
+        let script = format!("samebits() {{ \"$0\" \"$@\"; }}; {} --json", report["command"].as_str().unwrap());
+        let again = std::process::Command::new("sh").args(["-c", &script, env!("CARGO_BIN_EXE_samebits")]).output();
+        assert_eq!(serde_json::from_slice::<Value>(&again.unwrap().stdout).unwrap(), report);
+    }
+}
+
+#[test]
+fn a_sweep_is_reproducible_by_default_and_writes_a_page() {
+    let folder = tempfile::tempdir().unwrap();
+    let page = folder.path().join("sweep.html");
+    let sweep = || samebits(&[&["sweep", "--max-tokens", "5", "--html", page.to_str().unwrap()]]);
+    let first = sweep();
+    assert!(first.status.success() && String::from_utf8_lossy(&first.stdout).contains("temperature 1.4"));
+    assert_eq!(sweep().stdout, first.stdout);
+    assert!(fs::read_to_string(page).unwrap().contains("Answers at temperature 0.8"));
+}
+
+#[test]
+fn bad_input_exits_2_with_one_line_that_names_the_cause() {
+    let long = "x".repeat(3000);
+    let cases: [(&[&str], &str); 9] = [
+        (&["audit", "--runs", "0"], "runs"),
+        (&["audit", "--max-batch", "0"], "max-batch"),
+        (&["audit", "--max-tokens", "0"], "max_tokens"),
+        (&["audit", "--temperature", "nan"], "temperature"),
+        (&["audit", "--prompt", ""], "empty"),
+        (&["audit", "--prompt", &long], "context"),
+        (&["audit", "--html", "no/such/folder/report.html"], "no/such/folder"),
+        (&["sweep", "--temperatures", "0.5,inf"], "temperature"),
+        (&["sweep", "--runs", "0"], "runs"),
+    ];
+    for (command, cause) in cases {
+        let output = samebits(&[command]);
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert_eq!((output.status.code(), message.lines().count()), (Some(2), 1), "{message}");
+        assert!(message.contains(cause) && output.stdout.is_empty(), "{message}");
+    }
+}
