@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+mod ceilings;
 mod copy;
 mod dot;
 mod experts;
@@ -24,7 +25,7 @@ pub use isa::Isa;
 
 use self::dot::Dot;
 use self::isa::Vectors;
-use self::layout::{Layout, Sink};
+use self::layout::{Encoding, Layout, Sink};
 use self::matmul::Band;
 use self::memory::Arena;
 use self::team::Team;
@@ -113,6 +114,10 @@ impl Backend for Cpu {
 
     fn set_order(&mut self, order: Order) {
         self.order = order;
+    }
+
+    fn probe_ceilings(&mut self, operand: Operand) -> Result<Option<[f64; 2]>> {
+        self.ceilings(operand).map(Some)
     }
 
     fn allocate(&mut self, shape: Shape, format: Format) -> Result<Data<'static>> {

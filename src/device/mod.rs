@@ -19,7 +19,7 @@ pub use open::{DeviceOptions, Target};
 use crate::Result;
 use crate::cpu::DefaultFloats;
 pub use crate::cpu::Isa;
-use crate::numerics::{Numerics, Order};
+use crate::numerics::{Numerics, Operand, Order};
 use crate::ops::{Backend, Repeated};
 
 /// A CPU or a GPU, with a numerics profile. For one profile, every device gives the same bits.
@@ -102,6 +102,12 @@ impl Device {
         ops(self)?;
         let elapsed = start.elapsed();
         Ok(self.backend.stop_timer()?.unwrap_or(elapsed))
+    }
+
+    /// Measures the most floating-point operations a second that the dot product's instruction can do, and the most
+    /// bytes a second that can be read from memory. Only the CPU's vector kernels have such probes.
+    pub fn probe_ceilings(&mut self, operand: Operand) -> Result<Option<[f64; 2]>> {
+        self.backend().probe_ceilings(operand)
     }
 
     /// Runs `ops`, which a GPU may record and later replay without calling it.

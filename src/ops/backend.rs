@@ -8,7 +8,7 @@ use super::{
     WeightsSource,
 };
 use crate::Result;
-use crate::numerics::Order;
+use crate::numerics::{Operand, Order};
 
 /// Something of a back end's own, which only that back end looks into.
 pub(crate) struct Opaque(Box<dyn Any + Send + Sync>);
@@ -120,6 +120,10 @@ pub(crate) trait Backend: Send {
     /// Waits until every op issued so far has finished.
     fn synchronize(&mut self) -> Result<()> {
         Ok(())
+    }
+    /// See [`Device::probe_ceilings`](crate::Device::probe_ceilings).
+    fn probe_ceilings(&mut self, _operand: Operand) -> Result<Option<[f64; 2]>> {
+        Ok(None)
     }
     fn start_timer(&mut self) -> Result<()> {
         Ok(())

@@ -41,7 +41,7 @@ impl Step<Avx512> for Bf16Dot {
 /// # Safety
 /// The CPU must have AVX-512 BF16.
 #[inline(always)]
-unsafe fn dot(sum: f32x16<Avx512>, x: u32x16<Avx512>, w: u32x16<Avx512>) -> f32x16<Avx512> {
+pub unsafe fn dot(sum: f32x16<Avx512>, x: u32x16<Avx512>, w: u32x16<Avx512>) -> f32x16<Avx512> {
     // SAFETY: the caller's promise; any 64 bytes are a valid vector.
     unsafe {
         let (x, w) = (transmute::<[u32; 16], __m512bh>(x.to_array()), transmute::<[u32; 16], __m512bh>(w.to_array()));

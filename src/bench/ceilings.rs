@@ -1,0 +1,50 @@
+//! The machine's limits, measured.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::Kernel;
+use crate::ops::Shape;
+use crate::{Device, Operand, Result};
+
+/// The most that a device can compute and read.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Ceilings {
+    /// Billions of floating-point operations a second.
+    pub gflops: f64,
+    /// Billions of bytes a second from memory.
+    pub gbytes_per_s: f64,
+}
+
+impl Ceilings {
+    /// On a CPU, times the bare multiply-add instruction and a bare read of memory. A GPU and the scalar reference
+    /// have no such probes, so there the ceilings are the best that our own matmul and sum reach on large inputs.
+    pub fn measure(device: &mut Device, operand: Operand) -> Result<Self> {
+        let [flops, bytes] = match device.probe_ceilings(operand)? {
+            Some(rates) => rates,
+            None => [
+                best_rate(device, |size| Kernel::Matmul { weights: Shape::new(size, size), operand })?[0],
+                best_rate(device, |size| Kernel::Reduction { cols: 16 * size })?[1],
+            ],
+        };
+        Ok(Self { gflops: flops / 1e9, gbytes_per_s: bytes / 1e9 })
+    }
+}
+
+/// The operations and bytes a second of a kernel at the largest size that is still quick.
+fn best_rate(device: &mut Device, kernel: impl Fn(usize) -> Kernel) -> Result<[f64; 2]> {
+    let mut size = 64;
+    loop {
+        let mut workload = kernel(size).prepare(device, size)?;
+        let start = Instant::now();
+        let mut best = Duration::MAX;
+        for _ in 0..3 {
+            best = best.min(device.time(|device| workload.run(device))?);
+        }
+        if size == 4096 || start.elapsed() > Duration::from_millis(50) {
+            return Ok([workload.cost.flops, workload.cost.bytes].map(|work| work / best.as_secs_f64().max(1e-9)));
+        }
+        size *= 2;
+    }
+}

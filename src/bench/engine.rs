@@ -1,0 +1,140 @@
+//! The whole engine, on random prompts that all differ, with speculation and the prefix cache off.
+
+use std::time::{Duration, Instant};
+
+use super::{Cost, Heads, Meter, Row};
+use crate::checkpoint::Family;
+use crate::device::cases::Random;
+use crate::engine::{Engine, Event, Limits, Request};
+use crate::model::{Control, Model};
+use crate::ops::{Outcome, Sampling};
+use crate::{Error, Result};
+
+/// Times one prompt of `tokens` tokens, up to its first output token.
+pub fn prefill(engine: &mut Engine, tokens: usize, meter: Meter) -> Result<Row> {
+    let request = request(engine, 0, tokens, 1, &Sampling::greedy())?;
+    let limits = engine.limits();
+    let in_halves = with_limits(engine, Limits { chunk: tokens.div_ceil(2).min(limits.chunk - 1).max(1), ..limits }, |engine| {
+        engine.complete(request.clone())
+    })?;
+    let mut bits_held = true;
+    let times = meter.repeat(true, |control| {
+        let start = Instant::now();
+        let completion = with_control(engine, control, |engine| engine.complete(request.clone()))?;
+        bits_held &= control || same_bits(&completion.steps, &in_halves.steps);
+        Ok(start.elapsed())
+    })?;
+    let cost = cost(engine.model(), tokens, 1, tokens as f64 * (tokens + 1) as f64 / 2.0, tokens as f64);
+    Ok(meter.row("prefill", String::new(), tokens, cost, &times, bits_held))
+}
+
+/// Times `steps` decode steps of `batch` requests, after prompts of `prompt_tokens` tokens.
+pub fn decode(
+    engine: &mut Engine,
+    batch: usize,
+    [prompt_tokens, steps]: [usize; 2],
+    sampling: &Sampling,
+    meter: Meter,
+) -> Result<Row> {
+    // The first requests decode while the last prompts are read, and must last through the timed steps.
+    let chunk = 4096;
+    let length = steps.saturating_add(1 + batch.saturating_mul(prompt_tokens).div_ceil(chunk - batch.min(chunk / 2)));
+    let requests = (0..batch).map(|index| request(engine, index, prompt_tokens, length, sampling));
+    let requests = requests.collect::<Result<Vec<_>>>()?;
+    let alone = engine.complete(Request { max_tokens: steps + 1, ..requests[batch - 1].clone() })?.steps;
+
+    let limits = Limits { max_batch: batch, chunk, mixed_chunk: chunk, ..engine.limits() };
+    let mut bits_held = true;
+    let times = meter.repeat(true, |control| {
+        let run = |engine: &mut Engine| with_limits(engine, limits, |engine| full_steps(engine, &requests, steps));
+        let (time, outcomes) = with_control(engine, control, run)?;
+        bits_held &= control || same_bits(&outcomes, &alone);
+        Ok(time.div_f64(steps as f64))
+    })?;
+    let keys = batch as f64 * (prompt_tokens as f64 + (steps + 1) as f64 / 2.0);
+    let shape = format!("{steps} steps after {prompt_tokens}");
+    Ok(meter.row("decode", shape, batch, cost(engine.model(), batch, batch, keys, keys), &times, bits_held))
+}
+
+/// The time of the `steps` steps that follow the last request's first token, and that request's outcomes.
+fn full_steps(engine: &mut Engine, requests: &[Request], steps: usize) -> Result<(Duration, Vec<Outcome>)> {
+    let ids = requests.iter().map(|request| engine.submit(request.clone())).collect::<Result<Vec<_>>>()?;
+    let (mut start, mut outcomes) = (Instant::now(), Vec::new());
+    while outcomes.len() <= steps {
+        let timed = !outcomes.is_empty();
+        for (id, event) in engine.step()? {
+            match event {
+                Event::Token(outcome) if Some(&id) == ids.last() => outcomes.push(outcome),
+                Event::Failed(error) => return Err(error),
+                _ => {}
+            }
+        }
+        if !timed {
+            start = Instant::now();
+        } else if engine.last_batch().len() < requests.len() {
+            return Err(Error::Request(format!("the KV cache has no room for {} requests at once", requests.len())));
+        }
+    }
+    Ok((start.elapsed(), outcomes))
+}
+
+fn request(engine: &Engine, index: usize, prompt_tokens: usize, max_tokens: usize, sampling: &Sampling) -> Result<Request> {
+    let config = engine.model().config();
+    if prompt_tokens.saturating_add(max_tokens) > config.context {
+        let context = config.context;
+        return Err(Error::Request(format!("{prompt_tokens} + {max_tokens} tokens don't fit the context of {context}")));
+    }
+    let mut random = Random::named(&index.to_string());
+    let prompt = (0..prompt_tokens).map(|_| random.below(config.vocabulary) as u32).collect();
+    Ok(Request { ignore_eos: true, prefix_cache: false, speculation: false, ..Request::new(prompt, sampling.clone(), max_tokens) })
+}
+
+/// Tokens with their log-probabilities, which depend on every logit.
+fn same_bits(a: &[Outcome], b: &[Outcome]) -> bool {
+    let bits = |outcome: &Outcome| (outcome.token, outcome.logprob.to_bits());
+    a.iter().map(bits).eq(b.iter().map(bits))
+}
+
+fn with_limits<T>(engine: &mut Engine, limits: Limits, work: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+    let before = engine.limits();
+    engine.set_limits(limits)?;
+    let result = work(engine);
+    engine.cancel_all();
+    engine.set_limits(before).and(result)
+}
+
+fn with_control<T>(engine: &mut Engine, control: bool, work: impl FnOnce(&mut Engine) -> T) -> T {
+    engine.model_mut().set_control(if control { Control::All } else { Control::Off });
+    let result = work(engine);
+    engine.model_mut().set_control(Control::Off);
+    result
+}
+
+/// The matmuls and attention of one pass over `rows` rows. Only `outputs` of them go on past the last attention.
+fn cost(model: &Model, rows: usize, outputs: usize, pairs: f64, keys: f64) -> Cost {
+    let (config, operand) = (model.config(), model.operand());
+    let heads = Heads { heads: config.heads, kv_heads: config.kv_heads, head_dim: config.head_dim, operand };
+    let attention = heads.cost(rows, pairs, keys);
+    let mut total = Cost { flops: attention.flops * config.layers as f64, bytes: attention.bytes * config.layers as f64 };
+    // Each of the rows meets `width` rows of weights, out of `copies` times as many that are read.
+    let mut add = |rows: usize, width: usize, copies: f64| {
+        total.flops += 2.0 * rows as f64 * (width * config.hidden) as f64;
+        total.bytes += copies * (width * config.hidden * operand.size()) as f64;
+    };
+    for (index, layer) in config.each_layer.iter().enumerate() {
+        add(rows, (config.heads + 2 * config.kv_heads) * config.head_dim, 1.0);
+        let rows = if index + 1 == config.layers { outputs } else { rows };
+        add(rows, config.heads * config.head_dim, 1.0);
+        match config.mixture.filter(|_| layer.sparse) {
+            None => add(rows, config.intermediate * if config.family == Family::Gpt2 { 2 } else { 3 }, 1.0),
+            Some(mixture) => {
+                let chosen = mixture.top_k as f64 / mixture.experts as f64;
+                let unused = (0..rows).fold(1.0, |unused, _| unused * (1.0 - chosen));
+                add(rows, mixture.experts, 1.0);
+                add(rows, 3 * mixture.intermediate * mixture.top_k, (1.0 - unused) / chosen);
+            }
+        }
+    }
+    add(outputs, config.vocabulary, 1.0);
+    total
+}
