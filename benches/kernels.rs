@@ -24,7 +24,8 @@ fn kernels(criterion: &mut Criterion) {
             group.throughput(Throughput::Elements(batch as u64));
             group.bench_function(BenchmarkId::from_parameter(batch), |bencher| {
                 let workload = workload.get_or_insert_with(|| kernel.prepare(&mut device, batch).unwrap());
-                bencher.iter_custom(|calls| (0..calls).map(|_| device.time(|device| workload.run(device)).unwrap()).sum());
+                bencher
+                    .iter_custom(|calls| (0..calls).map(|_| device.time(|device| workload.run(device)).unwrap()).sum());
             });
         }
     }

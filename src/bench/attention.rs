@@ -61,7 +61,8 @@ impl Heads {
             let dot = |row| part(row, key).iter().zip(part(rows.len() - 1, head)).map(|(k, q)| k * q).sum::<f64>();
             let weights: Vec<f64> = (0..rows.len()).map(|row| (dot(row) / (head_dim as f64).sqrt()).exp()).collect();
             let total: f64 = weights.iter().sum();
-            let mix = |i: usize| weights.iter().enumerate().map(|(row, w)| w * part(row, key + kv_heads)[i]).sum::<f64>();
+            let mix =
+                |i: usize| weights.iter().enumerate().map(|(row, w)| w * part(row, key + kv_heads)[i]).sum::<f64>();
             (0..head_dim).map(|i| mix(i) / total).collect::<Vec<_>>()
         };
         (0..heads).flat_map(head).collect()
@@ -98,7 +99,9 @@ pub(super) fn decode(device: &mut Device, heads: Heads, batch: usize, depth: usi
         for index in (0..count).filter(|_| start < end) {
             device.set_batch(&mut filling, vec![sequence(index, start, end)])?;
             // A window of one position makes this little more than a write.
-            (0..layers).try_for_each(|layer| device.attend(&x, heads.attention(&filling, layer, Some(1)), &mut cache, &mut out))?;
+            (0..layers).try_for_each(|layer| {
+                device.attend(&x, heads.attention(&filling, layer, Some(1)), &mut cache, &mut out)
+            })?;
         }
     }
 

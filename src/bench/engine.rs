@@ -14,9 +14,10 @@ use crate::{Error, Result};
 pub fn prefill(engine: &mut Engine, tokens: usize, meter: Meter) -> Result<Row> {
     let request = request(engine, 0, tokens, 1, &Sampling::greedy())?;
     let limits = engine.limits();
-    let in_halves = with_limits(engine, Limits { chunk: tokens.div_ceil(2).min(limits.chunk - 1).max(1), ..limits }, |engine| {
-        engine.complete(request.clone())
-    })?;
+    let in_halves =
+        with_limits(engine, Limits { chunk: tokens.div_ceil(2).min(limits.chunk - 1).max(1), ..limits }, |engine| {
+            engine.complete(request.clone())
+        })?;
     let mut bits_held = true;
     let times = meter.repeat(true, |control| {
         let start = Instant::now();
@@ -78,15 +79,28 @@ fn full_steps(engine: &mut Engine, requests: &[Request], steps: usize) -> Result
     Ok((start.elapsed(), outcomes))
 }
 
-fn request(engine: &Engine, index: usize, prompt_tokens: usize, max_tokens: usize, sampling: &Sampling) -> Result<Request> {
+fn request(
+    engine: &Engine,
+    index: usize,
+    prompt_tokens: usize,
+    max_tokens: usize,
+    sampling: &Sampling,
+) -> Result<Request> {
     let config = engine.model().config();
     if prompt_tokens.saturating_add(max_tokens) > config.context {
         let context = config.context;
-        return Err(Error::Request(format!("{prompt_tokens} + {max_tokens} tokens don't fit the context of {context}")));
+        return Err(Error::Request(format!(
+            "{prompt_tokens} + {max_tokens} tokens don't fit the context of {context}"
+        )));
     }
     let mut random = Random::named(&index.to_string());
     let prompt = (0..prompt_tokens).map(|_| random.below(config.vocabulary) as u32).collect();
-    Ok(Request { ignore_eos: true, prefix_cache: false, speculation: false, ..Request::new(prompt, sampling.clone(), max_tokens) })
+    Ok(Request {
+        ignore_eos: true,
+        prefix_cache: false,
+        speculation: false,
+        ..Request::new(prompt, sampling.clone(), max_tokens)
+    })
 }
 
 /// Tokens with their log-probabilities, which depend on every logit.
@@ -115,7 +129,8 @@ fn cost(model: &Model, rows: usize, outputs: usize, pairs: f64, keys: f64) -> Co
     let (config, operand) = (model.config(), model.operand());
     let heads = Heads { heads: config.heads, kv_heads: config.kv_heads, head_dim: config.head_dim, operand };
     let attention = heads.cost(rows, pairs, keys);
-    let mut total = Cost { flops: attention.flops * config.layers as f64, bytes: attention.bytes * config.layers as f64 };
+    let mut total =
+        Cost { flops: attention.flops * config.layers as f64, bytes: attention.bytes * config.layers as f64 };
     // Each of the rows meets `width` rows of weights, out of `copies` times as many that are read.
     let mut add = |rows: usize, width: usize, copies: f64| {
         total.flops += 2.0 * rows as f64 * (width * config.hidden) as f64;

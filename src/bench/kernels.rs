@@ -167,7 +167,14 @@ impl Input {
         self.row(self.tensor.shape().rows - 1)
     }
 
-    pub fn workload(self, device: &mut Device, outputs: usize, cost: Cost, exact: Vec<f64>, op: Op) -> Result<Workload> {
+    pub fn workload(
+        self,
+        device: &mut Device,
+        outputs: usize,
+        cost: Cost,
+        exact: Vec<f64>,
+        op: Op,
+    ) -> Result<Workload> {
         let out = device.zeros(Shape::new(self.tensor.shape().rows, outputs), Format::Plain)?;
         let error = move |result: &[f32]| {
             let distance: f64 = result.iter().zip(&exact).map(|(&x, y)| (f64::from(x) - y).powi(2)).sum();
@@ -203,7 +210,8 @@ fn matmul(device: &mut Device, batch: usize, shape: Shape, operand: Operand) -> 
 
 fn rms_norm(device: &mut Device, shape: Shape) -> Result<Workload> {
     const EPSILON: f32 = 1e-5;
-    let (input, gain) = (Input::new(device, shape, Format::Plain)?, Input::new(device, Shape { rows: 1, ..shape }, Format::Plain)?);
+    let (input, gain) =
+        (Input::new(device, shape, Format::Plain)?, Input::new(device, Shape { rows: 1, ..shape }, Format::Plain)?);
     let x = input.last_row();
     let rms = (x.iter().map(|x| x * x).sum::<f64>() / shape.cols as f64 + f64::from(EPSILON)).sqrt();
     let exact = x.iter().zip(gain.last_row()).map(|(x, gain)| x / rms * gain).collect();
@@ -236,7 +244,8 @@ fn sampler(device: &mut Device, shape: Shape, sampling: &Sampling) -> Result<Wor
     });
     let logits = input.last_row();
     let log_total = logits.iter().map(|x| x.exp()).sum::<f64>().ln();
-    let error = Box::new(move |result: &[f32]| (f64::from(result[1]) / (logits[result[0] as usize] - log_total) - 1.0).abs());
+    let error =
+        Box::new(move |result: &[f32]| (f64::from(result[1]) / (logits[result[0] as usize] - log_total) - 1.0).abs());
     let cost = Cost { flops: 0.0, bytes: 4.0 * shape.elements() as f64 };
     Ok(Workload { error, ..input.workload(device, 0, cost, Vec::new(), op)? })
 }

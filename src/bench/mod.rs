@@ -15,10 +15,22 @@ pub use self::attention::Heads;
 pub use self::ceilings::Ceilings;
 pub use self::engine::{decode, prefill};
 pub use self::kernels::{Kernel, Workload};
-use crate::{Device, Numerics, Result};
+use crate::checkpoint::{Config, Family};
+use crate::ops::Shape;
+use crate::{Device, Result};
 
 /// The version of a [`Report`]'s JSON form.
 const FORMAT: u32 = 1;
+
+/// The shapes of the matmuls in one layer of a model: QKV, the projection, and the two of the MLP or of an expert.
+pub fn matmul_shapes(config: &Config) -> Vec<Shape> {
+    let Config { hidden, heads, kv_heads, head_dim, .. } = *config;
+    let intermediate = config.mixture.map_or(config.intermediate, |mixture| mixture.intermediate);
+    let up = if config.family == Family::Gpt2 { intermediate } else { 2 * intermediate };
+    let shapes =
+        [((heads + 2 * kv_heads) * head_dim, hidden), (hidden, heads * head_dim), (up, hidden), (hidden, intermediate)];
+    shapes.map(|(rows, cols)| Shape::new(rows, cols)).into()
+}
 
 /// The results of one `samebits bench`.
 #[derive(Clone, Debug, Serialize)]
@@ -50,7 +62,7 @@ impl Report {
             model: model.into(),
             device: device.name(),
             threads: device.threads(),
-            numerics: Numerics::name(device.numerics()),
+            numerics: device.numerics().name(),
             ceilings,
             rows: Vec::new(),
         }

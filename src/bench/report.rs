@@ -25,7 +25,8 @@ impl Report {
             true => (Tone::Good, "The bits held at every batch size"),
             false => (Tone::Bad, "Batching changed the bits"),
         };
-        let sentence = "In each measurement, the last row of the batch was also computed alone and compared bit for bit.";
+        let sentence =
+            "In each measurement, the last row of the batch was also computed alone and compared bit for bit.";
         let facts = [("Model", &self.model[..]), ("Machine", &self.machine()), ("samebits", self.version)];
         let mut blocks = vec![
             Block::Banner(tone, headline.into(), sentence.into()),
@@ -59,7 +60,11 @@ fn chart(rows: &[Row], unit: &str, value: impl Fn(&Row) -> f64) -> Block {
         let at = |batch: &usize| rows.iter().find(|row| row.batch == *batch).map_or(f64::NAN, &value);
         Series { name: format!("{} {}", rows[0].kernel, rows[0].shape), values: batches.iter().map(at).collect() }
     };
-    Block::Chart(Chart::lines(["batch size", unit], &batches, rows.chunk_by(|a, b| a.shape == b.shape).map(series).collect()))
+    Block::Chart(Chart::lines(
+        ["batch size", unit],
+        &batches,
+        rows.chunk_by(|a, b| a.shape == b.shape).map(series).collect(),
+    ))
 }
 
 fn table<'a>(rows: impl Iterator<Item = &'a Row>) -> Table {

@@ -1,8 +1,195 @@
 //! `samebits bench`.
 
-#[derive(clap::Args)]
-pub struct Args {}
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
 
-pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
-    anyhow::bail!("`bench` is not built yet")
+use anyhow::Result;
+use clap::ValueEnum;
+use samebits::bench::{self, Ceilings, Heads, Kernel, Meter, Report, Row};
+use samebits::checkpoint::Config;
+use samebits::engine::Engine;
+use samebits::ops::{Sampling, Shape};
+use samebits::{Device, Operand};
+
+use super::options::{DeviceArgs, ModelArgs, count};
+use super::output::{self, Status};
+
+const MAX_SIZE: u64 = 1 << 31;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Work {
+    Matmul,
+    Rmsnorm,
+    Reduction,
+    /// Decode, with a sequence for each row, and prefill, with one sequence
+    Attention,
+    Sampler,
+    /// The engine, on one prompt as long as the batch
+    Prefill,
+    /// The engine, with a request for each row
+    Decode,
+}
+
+/// Time kernels and the engine against batch size, and check that the bits hold
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to time [default: all]
+    work: Vec<Work>,
+    /// Batch sizes [default: powers of 2 up to 4096; for decode, up to 64]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = count(1 << 20))]
+    batch: Vec<usize>,
+    /// A matmul's weights; may be repeated [default: the model's]
+    #[arg(long, value_name = "OUTPUTSxINPUTS", value_parser = sizes::<2>)]
+    shape: Vec<[usize; 2]>,
+    /// The length of a row for rmsnorm, reduction and sampler [default: the model's]
+    #[arg(long, value_name = "N", value_parser = count(MAX_SIZE))]
+    cols: Option<usize>,
+    /// Attention's query heads, key heads and head size [default: the model's]
+    #[arg(long, value_name = "Q,KV,DIM", value_parser = sizes::<3>)]
+    heads: Option<[usize; 3]>,
+    /// Cached positions of each sequence in decode attention
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1 << 20))]
+    depth: usize,
+    /// Time the kernels on f32 operands, not bf16
+    #[arg(long)]
+    f32: bool,
+    /// The length of each prompt in decode
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(1 << 20))]
+    prompt_tokens: usize,
+    /// The steps that are timed in decode
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = count(1 << 20))]
+    max_tokens: usize,
+    /// The temperature in sampler and decode [default: several in sampler; 0 in decode]
+    #[arg(long, value_name = "T")]
+    temperature: Option<f64>,
+    /// Top-k, at that temperature
+    #[arg(long, value_name = "K", default_value_t = 0, requires = "temperature")]
+    top_k: u32,
+    /// Top-p, at that temperature
+    #[arg(long, value_name = "P", default_value_t = 1.0, requires = "temperature")]
+    top_p: f64,
+    /// About how long to repeat each measurement
+    #[arg(long, value_name = "MS", default_value_t = 100, value_parser = count(3_600_000))]
+    milliseconds: usize,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also write the report as a self-contained page with charts
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+fn sizes<const N: usize>(text: &str) -> Result<[usize; N], String> {
+    let size = |size: &str| size.parse().ok().filter(|&size| (1..=MAX_SIZE).contains(&(size as u64)));
+    let sizes: Option<Vec<usize>> = text.split(['x', ',']).map(size).collect();
+    sizes.and_then(|sizes| sizes.try_into().ok()).ok_or(format!("it must be {N} sizes, each from 1 to 2^31"))
+}
+
+impl Args {
+    fn wants(&self, work: Work) -> bool {
+        self.work.is_empty() || self.work.contains(&work)
+    }
+
+    fn batches(&self, most: usize) -> Vec<usize> {
+        if self.batch.is_empty() { (0..=most.ilog2()).map(|power| 1 << power).collect() } else { self.batch.clone() }
+    }
+
+    fn sampling(&self) -> Option<Sampling> {
+        let Self { top_k, top_p, .. } = *self;
+        self.temperature.map(|temperature| Sampling { temperature, top_k, top_p, ..Sampling::default() })
+    }
+
+    /// The model is opened only if some size isn't given.
+    fn kernels(&self, operand: Operand, config: impl Fn() -> Result<Config>) -> Result<Vec<Kernel>> {
+        let mut kernels = Vec::new();
+        let cols = |of_model: fn(Config) -> usize| self.cols.map_or_else(|| config().map(of_model), Ok);
+        if self.wants(Work::Matmul) {
+            let given = self.shape.iter().map(|&[rows, cols]| Shape::new(rows, cols)).collect();
+            let shapes = if self.shape.is_empty() { bench::matmul_shapes(&config()?) } else { given };
+            kernels.extend(shapes.into_iter().map(|weights| Kernel::Matmul { weights, operand }));
+        }
+        if self.wants(Work::Rmsnorm) {
+            kernels.push(Kernel::RmsNorm { cols: cols(|config| config.hidden)? });
+        }
+        if self.wants(Work::Reduction) {
+            kernels.push(Kernel::Reduction { cols: cols(|config| config.hidden)? });
+        }
+        if self.wants(Work::Attention) {
+            let of_model = || config().map(|config| [config.heads, config.kv_heads, config.head_dim]);
+            let [heads, kv_heads, head_dim] = self.heads.map_or_else(of_model, Ok)?;
+            let heads = Heads { heads, kv_heads, head_dim, operand };
+            kernels.extend([Kernel::Attention { heads, depth: self.depth }, Kernel::AttentionPrefill { heads }]);
+        }
+        if self.wants(Work::Sampler) {
+            let vocabulary = cols(|config| config.vocabulary)?;
+            let usual = [(0.0, 0, 1.0), (0.7, 50, 0.9), (1.0, 0, 0.9)];
+            let usual =
+                usual.map(|(temperature, top_k, top_p)| Sampling { temperature, top_k, top_p, ..Sampling::default() });
+            let samplings = self.sampling().map_or(usual.into(), |sampling| vec![sampling]);
+            kernels.extend(samplings.into_iter().map(|sampling| Kernel::Sampler { vocabulary, sampling }));
+        }
+        Ok(kernels)
+    }
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let operand = if args.f32 { Operand::F32 } else { Operand::Bf16 };
+    let kernels = args.kernels(operand, || Ok(args.model.checkpoint()?.config().clone()))?;
+    let mut device = Device::open(args.device.options())?;
+    let mut engine = None;
+    if args.wants(Work::Prefill) || args.wants(Work::Decode) {
+        let (model, tokenizer) = args.device.load(&args.model.checkpoint()?)?;
+        // Half of a GPU's free memory is left for the kernels' own data.
+        let memory = device.free_memory()?.filter(|_| !kernels.is_empty()).map(|free| free / 2);
+        engine = Some(Engine::new(model, tokenizer, memory)?);
+    }
+    let engine_only = engine.as_ref().filter(|_| kernels.is_empty());
+    let ceilings = Ceilings::measure(&mut device, engine_only.map_or(operand, |engine| engine.model().operand()))?;
+    let meter = Meter { duration: Duration::from_millis(args.milliseconds as u64), ceilings };
+    let mut report = Report::new(&args.model.model, &device, ceilings);
+
+    output::catch_interrupts();
+    let bar = output::progress_bar(None, "measurements");
+    let mut sweep = |batches: Vec<usize>, measure: &mut dyn FnMut(usize) -> samebits::Result<Row>| -> Result<()> {
+        for batch in batches.into_iter().take_while(|_| !output::interrupted()) {
+            let row = measure(batch)?;
+            bar.inc(1);
+            bar.set_message(format!("({} {})", row.kernel, row.shape));
+            report.rows.push(row);
+        }
+        Ok(())
+    };
+    for kernel in &kernels {
+        sweep(args.batches(4096), &mut |batch| kernel.measure(&mut device, batch, meter))?;
+    }
+    if let Some(engine) = engine.as_mut().filter(|_| args.wants(Work::Prefill)) {
+        let longest = engine.model().config().context.saturating_sub(1).clamp(1, 4096);
+        sweep(args.batches(longest), &mut |tokens| bench::prefill(engine, tokens, meter))?;
+    }
+    if let Some(engine) = engine.as_mut().filter(|_| args.wants(Work::Decode)) {
+        let (lengths, sampling) =
+            ([args.prompt_tokens, args.max_tokens], args.sampling().unwrap_or_else(Sampling::greedy));
+        sweep(args.batches(64), &mut |batch| bench::decode(engine, batch, lengths, &sampling, meter))?;
+    }
+    drop(bar);
+
+    if args.json {
+        output::print_json(&report)?;
+    } else {
+        output::print_line(format_args!("{}\n{}", report.machine(), report.table()))?;
+    }
+    if let Some(path) = &args.html {
+        output::write_file(path, report.html().as_bytes())?;
+    }
+    let status = match (report.bits_held(), output::interrupted()) {
+        (false, _) => Status::Diverged,
+        (true, true) => Status::Interrupted,
+        (true, false) => Status::Success,
+    };
+    Ok(status.into())
 }

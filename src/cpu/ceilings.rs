@@ -31,7 +31,8 @@ impl Cpu {
             _ => vectorize!(vectors, simd => chains::<_, 6>(simd, fma)),
         });
 
-        let (buffer, share) = (Region::new(BUFFER_WORDS, "measuring bandwidth")?, BUFFER_WORDS / threads / WIDTH * WIDTH);
+        let (buffer, share) =
+            (Region::new(BUFFER_WORDS, "measuring bandwidth")?, BUFFER_WORDS / threads / WIDTH * WIDTH);
         // SAFETY: each thread has its own share of the buffer. Pages that were never written would all be one page.
         self.team.run(threads, |thread| unsafe { buffer.as_ptr().add(thread * share).write_bytes(1, share) });
         let memory = self.best_seconds(|thread| {
@@ -78,5 +79,9 @@ fn chains<S: Simd, const CHAINS: usize>(simd: S, step: impl Fn(f32x16<S>, f32x16
 #[target_feature(enable = "avx512bf16")]
 fn bf16_chains(simd: fearless_simd::x86::Avx512) {
     // SAFETY: this function has the feature.
-    chains::<_, 16>(simd, #[inline(always)] |sum, x| unsafe { super::dot::bf16_dot(sum, x.to_bits(), x.to_bits()) });
+    chains::<_, 16>(
+        simd,
+        #[inline(always)]
+        |sum, x| unsafe { super::dot::bf16_dot(sum, x.to_bits(), x.to_bits()) },
+    );
 }
