@@ -12,6 +12,7 @@ use samebits::engine::Engine;
 use samebits::ops::{Sampling, Shape};
 use samebits::{Device, Operand};
 
+use super::audit::study::table;
 use super::options::{DeviceArgs, ModelArgs, count};
 use super::output::{self, Status};
 
@@ -181,7 +182,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.json {
         output::print_json(&report)?;
     } else {
-        output::print_line(format_args!("{}\n{}", report.machine(), report.table()))?;
+        output::print_line(format_args!("{}\n{}", report.machine(), table(&report.table())))?;
     }
     if let Some(path) = &args.html {
         output::write_file(path, report.html().as_bytes())?;
