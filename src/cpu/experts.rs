@@ -36,8 +36,8 @@ impl Cpu {
         let mut hidden = self.spare_tensor(1, Shape::new(choices, gate_up.outputs()), x.format)?;
         let mut outputs = self.spare_tensor(2, Shape::new(choices, cols), Format::Plain)?;
         self.gather(x, Some(&tokens), choices, self.sink(&mut inputs));
-        self.multiply(&inputs, &bands, gate_up, Epilogue::SwiGlu, &mut hidden);
-        self.multiply(&hidden, &bands, down, Epilogue::Store, &mut outputs);
+        self.multiply(&inputs, &bands, gate_up.into(), Epilogue::SwiGlu, &mut hidden);
+        self.multiply(&hidden, &bands, down.into(), Epilogue::Store, &mut outputs);
 
         let (vectors, out) = (self.vectors, self.sink(out));
         self.team.for_rows(rows, cols * top_k, |rows| {

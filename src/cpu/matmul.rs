@@ -11,9 +11,9 @@ use super::isa::vectorize;
 use super::layout::{Layout, Sink};
 use super::memory::{Purpose, prefetch, with_scratch};
 use super::simd::*;
-use super::weights::{BLOCK_WORDS, PANEL, Packed, STRIPS};
+use super::weights::{BLOCK_WORDS, Geometry, PANEL, Packed, SPARE_WORDS, STRIPS, unpacked_strips};
 use crate::numerics::{Order, SEGMENT};
-use crate::ops::{Epilogue, Tensor, Weights};
+use crate::ops::{Epilogue, Tensor, Unpacked, Weights};
 
 /// A band's operands should stay in the second-level cache while the panels pass.
 const BAND_BYTES: usize = 384 << 10;
@@ -31,11 +31,25 @@ pub(super) struct Band {
     pub rows: Range<usize>,
 }
 
+/// The right side of a matmul.
+#[derive(Clone, Copy)]
+pub(super) enum Right<'a> {
+    Packed(&'a Packed),
+    Unpacked(&'a Unpacked<'a>),
+}
+
+impl<'a> From<&'a Weights> for Right<'a> {
+    fn from(weights: &'a Weights) -> Self {
+        Self::Packed(weights.data.get())
+    }
+}
+
 struct Matmul<'a> {
     dot: &'a Dot,
     x: &'a [f32],
     x_layout: Layout,
-    weights: &'a Packed,
+    weights: Right<'a>,
+    geometry: Geometry,
     segment: usize,
     epilogue: Epilogue,
     out: Sink<'a>,
@@ -47,19 +61,25 @@ impl Cpu {
         &mut self,
         x: &Tensor,
         groups: &[Band],
-        weights: &Weights,
+        weights: Right,
         epilogue: Epilogue,
         out: &mut Tensor,
     ) {
-        let (packed, x_layout) = (weights.data.get::<Packed>(), self.layout(x));
-        let panels = packed.geometry.panels;
+        let (geometry, scratch) = match weights {
+            Right::Packed(packed) => (packed.geometry, BLOCK_WORDS),
+            Right::Unpacked(matrix) => {
+                (Geometry::plain(matrix.elements.operand(), matrix.shape), BLOCK_WORDS + SPARE_WORDS)
+            }
+        };
+        let (panels, x_layout) = (geometry.panels, self.layout(x));
         let bands = self.bands(groups, x_layout, panels);
         let (vectors, out) = (self.vectors, self.sink(out));
-        let dot = self.dots.of(weights.operand);
-        let matmul = Matmul { dot, x: x.host(), x_layout, weights: packed, segment: self.order.segment, epilogue, out };
+        let dot = self.dots.of(geometry.operand);
+        let matmul =
+            Matmul { dot, x: x.host(), x_layout, weights, geometry, segment: self.order.segment, epilogue, out };
         self.team.run(bands.len() * panels, |task| {
             let (band, panel) = (&bands[task / panels], task % panels);
-            with_scratch([BLOCK_WORDS, band.rows.len() * PANEL], |[block, sums]| {
+            with_scratch([scratch, band.rows.len() * PANEL], |[block, sums]| {
                 vectorize!(vectors, simd => {
                     matmul.sum(simd, band, panel, block, sums);
                     matmul.finish(simd, band, panel, sums);
@@ -86,20 +106,26 @@ impl Matmul<'_> {
     /// Sets `sums` to the dots of a band's rows with a panel's outputs.
     #[inline(always)]
     fn sum<S: Simd>(&self, simd: S, band: &Band, panel: usize, scratch: &mut [f32], sums: &mut [f32]) {
-        let (weights, rows) = (self.weights, band.rows.len());
+        let rows = band.rows.len();
         let depth = depth(self.dot.encoding.operand());
         let piece = self.segment.min(SEGMENT);
         assert!(band.rows.end <= self.x_layout.capacity && self.x_layout.words() <= self.x.len());
         let mut finish = Finish::Store;
-        for block in weights.geometry.blocks(band.group * weights.geometry.panels + panel) {
-            // With few rows, expanding takes a good part of the time, and memory mustn't stand idle during it.
-            let bytes = 4 * block.words.len();
-            let while_expanding = if weights.is_compact() && rows <= 8 { bytes / 3 } else { 0 };
-            let words = weights.strips(simd, &block, scratch, PREFETCH_DISTANCE..PREFETCH_DISTANCE + while_expanding);
-            let ahead =
-                weights.address(block.words.start).cast::<u8>().wrapping_add(PREFETCH_DISTANCE + while_expanding);
-            let ahead_bytes = (bytes - while_expanding) / STRIPS;
-
+        for block in self.geometry.blocks(band.group * self.geometry.panels + panel) {
+            let (words, ahead, ahead_bytes) = match self.weights {
+                Right::Packed(weights) => {
+                    // With few rows, expanding takes a good part of the time, and memory mustn't stand idle during it.
+                    let bytes = 4 * block.words.len();
+                    let early = if weights.is_compact() && rows <= 8 { bytes / 3 } else { 0 };
+                    let words = weights.strips(simd, &block, scratch, PREFETCH_DISTANCE..PREFETCH_DISTANCE + early);
+                    let ahead = weights.address(block.words.start).cast::<u8>().wrapping_add(PREFETCH_DISTANCE + early);
+                    (words, ahead, (bytes - early) / STRIPS)
+                }
+                Right::Unpacked(weights) => {
+                    let words = unpacked_strips(simd, weights, &block, scratch);
+                    (words, words.as_ptr().cast(), 0)
+                }
+            };
             for start in (0..block.inputs.len()).step_by(piece) {
                 let strips: [Strip; STRIPS] = std::array::from_fn(|strip| Strip {
                     words: &raw const words[(strip * block.steps + start / depth) * WIDTH],
@@ -132,7 +158,12 @@ impl Matmul<'_> {
     #[inline(always)]
     fn finish<S: Simd>(&self, simd: S, band: &Band, panel: usize, sums: &[f32]) {
         let (cols, sums) = (self.out.cols(), sums.as_chunks::<PANEL>().0);
-        let bias = self.weights.bias.as_ref().map(|bias| &bias[band.group * self.weights.geometry.panels + panel]);
+        let bias = match self.weights {
+            Right::Packed(packed) => {
+                packed.bias.as_ref().map(|bias| &bias[band.group * self.geometry.panels + panel][..])
+            }
+            Right::Unpacked(matrix) => matrix.bias.map(|bias| &bias[panel * PANEL..]),
+        };
         let gated = self.epilogue == Epilogue::SwiGlu;
         let width = if gated { WIDTH } else { PANEL };
         for (strip, col) in (panel * width..cols.min((panel + 1) * width)).step_by(WIDTH).enumerate() {
@@ -142,7 +173,10 @@ impl Matmul<'_> {
                     for (row, sums) in band.rows.clone().zip(sums) {
                         let (mut y, mut up) = (load(simd, sums, strip * WIDTH, 0.0), load(simd, sums, WIDTH, 0.0));
                         if let Some(bias) = bias {
-                            (y, up) = (y + load(simd, bias, strip * WIDTH, 0.0), up + load(simd, bias, WIDTH, 0.0));
+                            y += load(simd, bias, strip * WIDTH, 0.0);
+                            if gated {
+                                up += load(simd, bias, WIDTH, 0.0);
+                            }
                         }
                         // The next panel's outputs are likely this thread's too, and rows lie too far apart for the
                         // hardware to foresee them.

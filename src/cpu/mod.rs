@@ -26,13 +26,13 @@ pub use isa::Isa;
 use self::dot::Dot;
 use self::isa::Vectors;
 use self::layout::{Encoding, Layout, Sink};
-use self::matmul::Band;
+use self::matmul::{Band, Right};
 use self::memory::Arena;
 use self::team::Team;
 use crate::numerics::{Numerics, Operand, Order};
 use crate::ops::{
     Attention, Backend, CacheShape, Data, Epilogue, Experts, Format, Indices, KvCache, Norm, Opaque, Outcome, Readout,
-    Reduction, Shape, Softmax, Tensor, Weights, WeightsSource,
+    Reduction, Shape, Softmax, Tensor, Unpacked, Weights, WeightsSource,
 };
 use crate::reference::Reference;
 use crate::{Error, Result};
@@ -186,7 +186,12 @@ impl Backend for Cpu {
     }
 
     fn matmul(&mut self, x: &Tensor, weights: &Weights, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
-        self.multiply(x, &[Band { group: 0, rows: 0..x.shape.rows }], weights, epilogue, out);
+        self.multiply(x, &[Band { group: 0, rows: 0..x.shape.rows }], weights.into(), epilogue, out);
+        Ok(())
+    }
+
+    fn matmul_unpacked(&mut self, x: &Tensor, weights: &Unpacked, out: &mut Tensor) -> Result<()> {
+        self.multiply(x, &[Band { group: 0, rows: 0..x.shape.rows }], Right::Unpacked(weights), Epilogue::Store, out);
         Ok(())
     }
 

@@ -12,18 +12,24 @@
 
 use super::Device;
 use crate::ops::{
-    Draw, Epilogue, Format, Indices, Norm, Outcome, Pick, Readout, Reduction, Shape, Softmax, Tensor, Weights,
+    Draw, Epilogue, Format, Indices, Norm, Outcome, Pick, Readout, Reduction, Shape, Softmax, Tensor, Unpacked, Weights,
 };
-use crate::{Error, Result};
+use crate::{Error, Operand, Result};
 
 /// `x` times the transpose of `weights`, plus their bias; through SwiGLU if they are gated.
 pub fn matmul(device: &mut Device, x: &[f32], shape: Shape, weights: &Weights) -> Result<Vec<f32>> {
-    let x = device.view(x, shape)?;
-    let mut operands = device.zeros(shape, Format::Operand(weights.operand))?;
-    device.copy_rows(&x, None, &mut operands)?;
+    let operands = operands(device, x, shape, weights.operand)?;
     let epilogue = if weights.gated { Epilogue::SwiGlu } else { Epilogue::Store };
     let result = Shape::new(shape.rows, weights.outputs());
     collect(device, result, |device, out| device.matmul(&operands, weights, epilogue, out))
+}
+
+/// The same on weights that were never packed; see [`Device::matmul_unpacked`].
+pub fn matmul_unpacked(device: &mut Device, x: &[f32], shape: Shape, weights: &Unpacked) -> Result<Vec<f32>> {
+    let operands = operands(device, x, shape, weights.elements.operand())?;
+    collect(device, Shape::new(shape.rows, weights.shape.rows), |device, out| {
+        device.matmul_unpacked(&operands, weights, out)
+    })
 }
 
 /// The rows `ids` of `table`.
@@ -74,6 +80,12 @@ pub fn swiglu(device: &mut Device, gate: &[f32], up: &[f32], shape: Shape) -> Re
 pub fn sample(device: &mut Device, logits: &[f32], draw: Draw) -> Result<Outcome> {
     let logits = device.view(logits, Shape::new(1, logits.len()))?;
     device.read_out(&logits, &[Readout { pick: Pick::Sample(draw), top_logprobs: 0, digest: false }])?.remove(0)
+}
+
+fn operands(device: &mut Device, x: &[f32], shape: Shape, operand: Operand) -> Result<Tensor<'static>> {
+    let (x, mut operands) = (device.view(x, shape)?, device.zeros(shape, Format::Operand(operand))?);
+    device.copy_rows(&x, None, &mut operands)?;
+    Ok(operands)
 }
 
 fn collect(

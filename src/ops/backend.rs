@@ -4,7 +4,7 @@ use std::any::Any;
 use std::time::Duration;
 
 use super::{
-    Attention, Batch, CacheShape, Data, Format, Indices, KvCache, Outcome, Readout, Shape, Tensor, Weights,
+    Attention, Batch, CacheShape, Data, Format, Indices, KvCache, Outcome, Readout, Shape, Tensor, Unpacked, Weights,
     WeightsSource,
 };
 use crate::Result;
@@ -171,6 +171,17 @@ pub(crate) trait Backend: Send {
     fn activate(&mut self, x: &Tensor, up: Option<&Tensor>, out: &mut Tensor) -> Result<()>;
     /// `x` holds the weights' operand. After an activation `out` may have any format.
     fn matmul(&mut self, x: &Tensor, weights: &Weights, epilogue: Epilogue, out: &mut Tensor) -> Result<()>;
+    /// `x` holds the weights' operand. By default the weights are packed for this one call.
+    fn matmul_unpacked(&mut self, x: &Tensor, weights: &Unpacked, out: &mut Tensor) -> Result<()> {
+        let (shape, operand, data) =
+            (weights.shape, weights.elements.operand(), weights.copied(|source| self.pack(source))?);
+        self.matmul(
+            x,
+            &Weights { shape, operand, groups: 1, gated: false, data, device: x.device },
+            Epilogue::Store,
+            out,
+        )
+    }
     /// `x` holds the weights' operand.
     fn experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()>;
     /// `out` may have any format.

@@ -13,4 +13,4 @@ pub(crate) use sampling::{Adjustment, WEIGHT_ONE};
 pub use sampling::{Draw, MAX_VOCABULARY, Outcome, Pick, Readout, Sampler, Sampling};
 pub(crate) use tensor::Data;
 pub use tensor::{Format, Indices, Shape, Tensor};
-pub use weights::{Elements, Matrix, Weights, WeightsSource};
+pub use weights::{Elements, Matrix, Unpacked, Weights, WeightsSource};

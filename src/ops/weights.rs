@@ -94,6 +94,48 @@ impl<'a> WeightsSource<'a> {
     }
 }
 
+/// Weights in host memory that [`Device::matmul_unpacked`](crate::Device::matmul_unpacked) reads as they lie.
+#[derive(Clone, Copy, Debug)]
+pub struct Unpacked<'a> {
+    /// The numbers. Their type decides the operand.
+    pub elements: Elements<'a>,
+    /// Outputs by inputs, however they are stored.
+    pub shape: Shape,
+    /// Whether a stored row holds one input's weights, as the right side of `a @ b` does, and not one output's.
+    pub transposed: bool,
+    /// Elements from one stored row to the next.
+    pub stride: usize,
+    /// One number for each output, added after the dot.
+    pub bias: Option<&'a [f32]>,
+}
+
+impl Unpacked<'_> {
+    /// Calls `pack` on a dense copy.
+    pub(crate) fn copied<T>(&self, pack: impl FnOnce(&WeightsSource) -> T) -> T {
+        let Self { elements, shape, transposed, stride, bias } = *self;
+        let place = |i: usize| {
+            if transposed { i % shape.cols * stride + i / shape.cols } else { i / shape.cols * stride + i % shape.cols }
+        };
+        let places = (0..shape.elements()).map(place);
+        let (bf16s, f16s, f32s): (Vec<_>, Vec<_>, Vec<_>);
+        let elements = match elements {
+            Elements::Bf16(values) => {
+                bf16s = places.map(|place| values[place]).collect();
+                Elements::Bf16(&bf16s)
+            }
+            Elements::F16(values) => {
+                f16s = places.map(|place| values[place]).collect();
+                Elements::F16(&f16s)
+            }
+            Elements::F32(values) => {
+                f32s = places.map(|place| values[place]).collect();
+                Elements::F32(&f32s)
+            }
+        };
+        pack(&WeightsSource { bias, ..WeightsSource::new(&[Matrix { elements, shape }]) })
+    }
+}
+
 /// Weights packed for one device.
 pub struct Weights {
     /// Outputs by inputs, of one group. For gated weights the rows count both gate and up.

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use samebits::device::cases::{self, Random};
 use samebits::device::slices;
-use samebits::ops::Shape;
-use samebits::{Device, Isa, Numerics, Operand};
+use samebits::ops::{Elements, Matrix, Reduction, Shape, Unpacked, WeightsSource};
+use samebits::{Device, Isa, Numerics, Operand, bf16, f16};
 
 use crate::{bits, devices, open, weights};
 
@@ -67,6 +67,33 @@ proptest! {
         let results: Vec<_> = results.collect();
         prop_assert!(results.iter().all(|result| *result == results[0]));
     }
+
+    #[test]
+    fn unpacked_weights_in_any_layout_give_the_bits_of_packed_ones(
+        rows in 1usize..15,
+        outputs in 0usize..100,
+        inputs in prop::sample::select(vec![0, 1, 17, 32, 255, 256, 300, 576]),
+        (transposed, gap, kind) in (any::<bool>(), 0usize..3, 0usize..3),
+    ) {
+        let mut random = Random::named(&format!("{rows} {outputs} {inputs}"));
+        let stride = gap + if transposed { outputs } else { inputs };
+        let (x, bias) = (random.normal(rows * inputs), random.normal(outputs));
+        let mut stored = random.normal(stride * if transposed { inputs } else { outputs });
+        stored.iter_mut().step_by(7).for_each(|w| *w *= 1e-17);
+        let place = |i: usize| if transposed { i % inputs * stride + i / inputs } else { i / inputs * stride + i % inputs };
+        let dense: Vec<f32> = (0..outputs * inputs).map(|i| stored[place(i)]).collect();
+        let bf16s = [&stored, &dense].map(|values| values.iter().map(|&x| bf16::from_f32(x)).collect::<Vec<_>>());
+        let f16s = [&stored, &dense].map(|values| values.iter().map(|&x| f16::from_f32(x)).collect::<Vec<_>>());
+        let typed = |i: usize| [Elements::Bf16(&bf16s[i]), Elements::F16(&f16s[i]), Elements::F32([&stored, &dense][i])][kind];
+
+        let (shape, x_shape, bias) = (Shape::new(outputs, inputs), Shape::new(rows, inputs), Some(&bias[..]));
+        for mut device in devices(Numerics::Portable) {
+            let packed = device.weights(&WeightsSource { bias, ..WeightsSource::new(&[Matrix { elements: typed(1), shape }]) })?;
+            let unpacked = Unpacked { elements: typed(0), shape, transposed, stride, bias };
+            let expected = slices::matmul(&mut device, &x, x_shape, &packed)?;
+            prop_assert_eq!(bits(&slices::matmul_unpacked(&mut device, &x, x_shape, &unpacked)?), bits(&expected));
+        }
+    }
 }
 
 #[test]
@@ -78,8 +105,7 @@ fn a_host_that_flushes_subnormals_changes_no_bit() {
     let tiny = || black_box(f32::MIN_POSITIVE) / black_box(4.0);
     let x = vec![tiny(); 64 * 1024];
     let sums = || {
-        let sum =
-            |mut device: Device| slices::reduce(&mut device, &x, Shape::new(64, 1024), samebits::ops::Reduction::Sum);
+        let sum = |mut device: Device| slices::reduce(&mut device, &x, Shape::new(64, 1024), Reduction::Sum);
         devices(Numerics::Portable).into_iter().map(|device| bits(&sum(device).unwrap())).collect::<Vec<_>>()
     };
     let expected = sums();

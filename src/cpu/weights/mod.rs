@@ -3,11 +3,12 @@
 //! A *panel* is 32 outputs: two strips, or for gated weights a strip of gates and the strip of their ups. A panel is cut
 //! along the sum into *blocks* of one segment. Blocks lie in the order in which a matmul reads them.
 
+mod arrange;
 mod compact;
 
 use std::ops::Range;
 
-use fearless_simd::u16x32;
+pub(super) use self::arrange::SPARE_WORDS;
 
 use super::Cpu;
 use super::dot::depth;
@@ -15,8 +16,8 @@ use super::isa::vectorize;
 use super::memory::{Region, with_scratch};
 use super::simd::*;
 use crate::Result;
-use crate::numerics::{OPERAND_FLOOR, Operand, SEGMENT};
-use crate::ops::{Elements, WeightsSource};
+use crate::numerics::{Operand, SEGMENT};
+use crate::ops::{Shape, Unpacked, WeightsSource};
 
 pub(super) const STRIPS: usize = 2;
 pub(super) const PANEL: usize = STRIPS * WIDTH;
@@ -36,7 +37,7 @@ pub(super) struct Packed {
 
 #[derive(Clone, Copy)]
 pub(super) struct Geometry {
-    operand: Operand,
+    pub operand: Operand,
     compact: bool,
     gated: bool,
     /// Rows of one group in the source, and their length.
@@ -57,6 +58,17 @@ pub(super) struct Block {
 }
 
 impl Geometry {
+    /// Of one ungated group of plain blocks.
+    pub fn plain(operand: Operand, shape: Shape) -> Self {
+        Self {
+            operand,
+            compact: false,
+            gated: false,
+            rows: shape.rows,
+            inputs: shape.cols,
+            panels: shape.rows.div_ceil(PANEL),
+        }
+    }
     fn block_words(self, inputs: usize) -> usize {
         let expanded = inputs / depth(self.operand) * PANEL;
         if self.compact && inputs > 0 { compact::words(expanded) } else { expanded }
@@ -123,18 +135,11 @@ impl Packed {
 impl Cpu {
     pub(super) fn pack_weights(&mut self, source: &WeightsSource) -> Result<Packed> {
         let (vectors, shape) = (self.vectors, source.group_shape());
-        let (operand, gated, panels) = (source.operand, source.gated, shape.rows.div_ceil(PANEL));
-        let mut geometry = Geometry {
-            operand,
-            compact: operand == Operand::Bf16,
-            gated,
-            rows: shape.rows,
-            inputs: shape.cols,
-            panels,
-        };
-        let all_panels = panels * source.groups;
+        let compact = source.operand == Operand::Bf16;
+        let mut geometry = Geometry { compact, gated: source.gated, ..Geometry::plain(source.operand, shape) };
+        let all_panels = geometry.panels * source.groups;
         let pack = |geometry: Geometry, panel: usize, out: &mut [u32]| {
-            with_scratch([BLOCK_WORDS, WIDTH * SEGMENT], |[block, rows]| {
+            with_scratch([BLOCK_WORDS, SPARE_WORDS], |[block, rows]| {
                 let (block, rows) = (bytemuck::cast_slice_mut(block), bytemuck::cast_slice_mut(rows));
                 vectorize!(vectors, simd => pack_panel(simd, source, geometry, panel, [block, rows], out))
             })
@@ -177,13 +182,13 @@ fn pack_panel<S: Simd>(
     let mut spill = compact::Spill::new();
     for block in geometry.blocks(panel) {
         let expanded = &mut expanded[..block.steps * PANEL];
-        let inputs = block.inputs.start..geometry.inputs.min(block.inputs.end);
-        for (strip, sources) in expanded.chunks_exact_mut(block.steps * WIDTH).zip(sources.chunks_exact(WIDTH)) {
-            for (row, source) in rows.chunks_exact_mut(SEGMENT).zip(sources) {
-                copy_row(*source, inputs.clone(), geometry.operand, &mut row[..block.steps]);
-            }
-            rows_to_strip(simd, rows, geometry.operand, strip);
-        }
+        arrange::from_rows(
+            simd,
+            |column| sources[column],
+            (geometry.operand, geometry.inputs),
+            &block,
+            [expanded, rows],
+        );
         let stored = out.split_off_mut(..block.words.len()).expect("a panel holds its blocks");
         if geometry.compact {
             compact::compress(simd, expanded, stored, &mut spill);
@@ -194,34 +199,26 @@ fn pack_panel<S: Simd>(
     spill
 }
 
-/// Copies `inputs` of a source row to `words`, two to a word if they are bf16, with zeros after them.
-fn copy_row(source: Option<(Elements, usize)>, inputs: Range<usize>, operand: Operand, words: &mut [u32]) {
-    let Some((elements, start)) = source else { return words.fill(0) };
-    words[inputs.len() / depth(operand)..].fill(0);
-    match elements {
-        Elements::Bf16(values) if operand == Operand::Bf16 => {
-            bytemuck::cast_slice_mut(words)[..inputs.len()].copy_from_slice(&values[start..][inputs]);
-        }
-        _ => elements.widen(start + inputs.start, &mut bytemuck::cast_slice_mut(words)[..inputs.len()]),
-    }
-}
-
-/// Transposes 16 rows of words. bf16 weights get the operand floor, and each pair is swapped into a kernel's order.
+/// Arranges a block of weights that were never packed, in `scratch`.
 #[inline(always)]
-fn rows_to_strip<S: Simd>(simd: S, rows: &[u32], operand: Operand, strip: &mut [u32]) {
-    for (index, square) in strip.chunks_mut(WIDTH * WIDTH).enumerate() {
-        let mut vectors = [u32x16::splat(simd, 0); WIDTH];
-        for (row, words) in vectors.iter_mut().enumerate() {
-            *words = u32x16::from_slice(simd, &rows[row * SEGMENT + index * WIDTH..][..WIDTH]);
-            if operand == Operand::Bf16 {
-                let halves: u16x32<S> = ((*words << 16) | (*words >> 16)).bitcast();
-                let small = (halves & 0x7fff).simd_lt((OPERAND_FLOOR.to_bits() >> 16) as u16);
-                *words = small.select(u16x32::splat(simd, 0), halves).bitcast();
-            }
-        }
-        transpose(&mut vectors);
-        for (words, step) in vectors.iter().zip(square.chunks_exact_mut(WIDTH)) {
-            words.store_slice(step);
-        }
+pub(super) fn unpacked_strips<'a, S: Simd>(
+    simd: S,
+    weights: &Unpacked,
+    block: &Block,
+    scratch: &'a mut [f32],
+) -> &'a [u32] {
+    let Unpacked { elements, shape, transposed, stride, .. } = *weights;
+    let (out, spare) = bytemuck::cast_slice_mut(scratch).split_at_mut(BLOCK_WORDS);
+    let (out, operand) = (&mut out[..block.steps * PANEL], elements.operand());
+    let outputs = block.panel * PANEL..shape.rows.min((block.panel + 1) * PANEL);
+    if transposed {
+        let row = |input| {
+            if input < shape.cols { input * stride + outputs.start..input * stride + outputs.end } else { 0..0 }
+        };
+        arrange::from_columns(simd, elements, row, operand, block, [out, spare]);
+    } else {
+        let row = |column| (column < outputs.len()).then(|| (elements, (outputs.start + column) * stride));
+        arrange::from_rows(simd, row, (operand, shape.cols), block, [out, spare]);
     }
+    out
 }
