@@ -5,6 +5,7 @@ mod accuracy;
 mod cases;
 mod errors;
 mod faults;
+mod golden;
 mod hopper;
 mod math;
 mod sampler;
