@@ -43,6 +43,8 @@ pub(crate) struct Circumstances {
     pub batch_size: usize,
     /// Each factor that it had, with the values that the factor took.
     pub factors: BTreeMap<Factor, BTreeSet<usize>>,
+    /// Whether the factors of its request's later runs are judged against it, and no longer against the first run.
+    pub is_baseline: bool,
 }
 
 impl Circumstances {
@@ -55,6 +57,7 @@ impl Circumstances {
 struct Group {
     subject: Subject,
     first: Option<Run>,
+    baseline: Option<Run>,
     /// The index of each output, by its text and by where its tokens leave the first run's while its text doesn't.
     outputs: HashMap<(String, Option<usize>), usize>,
     digests: HashSet<Digest>,
@@ -82,7 +85,13 @@ pub(crate) struct Comparison {
 impl Comparison {
     /// Adds a request that has no outputs yet, and returns its index.
     pub fn add_request(&mut self, subject: Subject) -> usize {
-        self.groups.push(Group { subject, first: None, outputs: HashMap::new(), digests: HashSet::new() });
+        self.groups.push(Group {
+            subject,
+            first: None,
+            baseline: None,
+            outputs: HashMap::new(),
+            digests: HashSet::new(),
+        });
         self.groups.len() - 1
     }
 
@@ -93,11 +102,11 @@ impl Comparison {
 
     /// Adds a run of request number `request`, and returns whether it differs from that request's first.
     pub fn record(&mut self, request: usize, run: &Run, circumstances: &Circumstances) -> bool {
-        let Circumstances { batch_size, ref factors } = *circumstances;
+        let Circumstances { batch_size, ref factors, is_baseline } = *circumstances;
         let group = &mut self.groups[request];
         let is_first = group.first.is_none();
         let first = group.first.get_or_insert_with(|| run.clone());
-        let step = first_difference(first, run, |a, b| a.token == b.token && a.numbers == b.numbers);
+        let step = first_other_step(first, run);
         let branch = branch(first, run);
         let diverged = step.is_some() || branch.is_some();
 
@@ -131,11 +140,15 @@ impl Comparison {
             (None, Some(_)) => batch.other_numbers += 1,
             (None, None) => batch.identical += 1,
         }
+        let blamed = group.baseline.as_ref().map_or(diverged, |baseline| differ(baseline, run));
+        if is_baseline {
+            group.baseline = Some(run.clone());
+        }
         for (&factor, values) in factors.iter().filter(|_| !is_first) {
             let tally = self.factors.entry(factor).or_default();
             tally.values.extend(values);
             tally.runs += 1;
-            tally.diverged += usize::from(diverged);
+            tally.diverged += usize::from(blamed);
         }
         self.evidence = Some(self.evidence.map_or(run.evidence, |evidence| evidence.min(run.evidence)));
         self.runs += 1;
@@ -177,6 +190,14 @@ impl Comparison {
 fn first_difference(a: &Run, b: &Run, same: impl Fn(&RunStep, &RunStep) -> bool) -> Option<usize> {
     let shared = a.steps.iter().zip(&b.steps).take_while(|(a, b)| same(a, b)).count();
     (a.evidence.min(b.evidence) > Evidence::Text && shared < a.steps.len().max(b.steps.len())).then_some(shared)
+}
+
+fn first_other_step(a: &Run, b: &Run) -> Option<usize> {
+    first_difference(a, b, |a, b| a.token == b.token && a.numbers == b.numbers)
+}
+
+fn differ(a: &Run, b: &Run) -> bool {
+    a.text != b.text || first_other_step(a, b).is_some()
 }
 
 fn branch(a: &Run, b: &Run) -> Option<Branch> {

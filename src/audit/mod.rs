@@ -7,6 +7,8 @@ mod compare;
 mod findings;
 mod local;
 mod plan;
+#[cfg(feature = "openai")]
+mod remote;
 mod report;
 mod setup;
 mod stage;
@@ -19,6 +21,8 @@ pub use findings::{
     BatchTally, Branch, Condition, Divergence, Evidence, Failure, Findings, Operation, Output, Subject, Untested,
 };
 pub use local::Audit;
+#[cfg(feature = "openai")]
+pub use remote::{Remote, RemoteAudit, RemoteSweep};
 pub use report::{ControlFindings, Report, Verdict};
 pub use setup::Setup;
 pub use sweep::{Answer, FirstToken, Reshaping, Sweep, SweepReport, TemperatureRuns};

@@ -94,7 +94,14 @@ fn judge(findings: &Findings, planned_runs: usize, control: &ControlFindings) ->
         let summary = format!("{diverged} of {all} differed from the first; the output changed in {in_text} of them.");
         return (Verdict::Diverged, summary);
     }
-    let doubt = if runs + failed < planned_runs {
+    let doubt = if runs + failed < planned_runs && failed > 0 {
+        format!(
+            "the audit stopped after {} of {}, with {} failed",
+            grouped(runs + failed),
+            counted(planned_runs, "run"),
+            grouped(failed)
+        )
+    } else if runs < planned_runs && failed == 0 {
         format!("the audit was interrupted after {} of {}", grouped(runs), counted(planned_runs, "run"))
     } else if failed > 0 {
         format!("{} of {} failed", grouped(failed), counted(planned_runs, "run"))

@@ -1,5 +1,7 @@
 //! What a report says of the thing that was run.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -17,6 +19,9 @@ pub struct Setup {
     pub model: String,
     /// The server, if one was asked.
     pub url: Option<String>,
+    /// Each `system_fingerprint` that the server's answers had.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub fingerprints: BTreeSet<String>,
     /// The model's revision and hashes, as a receipt has them.
     pub checkpoint: Option<ModelIdentity>,
     /// The arithmetic, as a receipt has it.

@@ -5,7 +5,7 @@ pub mod study;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use samebits::audit::{Audit, Report, Verdict};
+use samebits::audit::{Audit, RemoteAudit, Report, Verdict};
 use samebits::model::Control;
 use samebits::receipt::Settings;
 
@@ -22,13 +22,32 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 1000)]
     runs: usize,
     /// Audit the control alone: kernels that depend on the batch, as an ordinary engine's do
-    #[arg(long)]
+    #[arg(long, conflicts_with = "url")]
     control: bool,
     #[command(flatten)]
     study: StudyArgs,
 }
 
 pub fn run(Args { runs, control, study }: Args) -> Result<ExitCode> {
+    let (mut report, seed) = match study.remote()? {
+        Some(remote) => {
+            let audit = RemoteAudit { remote, runs };
+            study::announce(&audit.remote, audit.requests()?);
+            (audit.run(study::progress())?, audit.remote.settings.seed.unwrap_or(0))
+        }
+        None => local(&study, runs, control)?,
+    };
+    report.command = Some(study::command::<Args>("audit", &report.setup, seed)?);
+    study.publish(&report, text, Report::to_html)?;
+    Ok(ExitCode::from(match report.verdict {
+        Verdict::Identical => Status::Success,
+        Verdict::Diverged => Status::Diverged,
+        Verdict::Inconclusive => Status::Inconclusive,
+    }))
+}
+
+/// The report of an audit in this process, and its seed.
+fn local(study: &StudyArgs, runs: usize, control: bool) -> Result<(Report, u64)> {
     let (mut engine, job) = study.load(Settings { temperature: Some(0.0), ..Settings::default() })?;
     let seed = job.parameters.seed;
     let usual = Audit::new(job);
@@ -39,14 +58,7 @@ pub fn run(Args { runs, control, study }: Args) -> Result<ExitCode> {
         control: if control { Control::All } else { Control::Off },
         ..usual
     };
-    let mut report = audit.run(&mut engine, study::progress())?;
-    report.command = Some(study::command::<Args>("audit", &report.setup, seed)?);
-    study.publish(&report, text, Report::to_html)?;
-    Ok(ExitCode::from(match report.verdict {
-        Verdict::Identical => Status::Success,
-        Verdict::Diverged => Status::Diverged,
-        Verdict::Inconclusive => Status::Inconclusive,
-    }))
+    Ok((audit.run(&mut engine, study::progress())?, seed))
 }
 
 /// The paragraphs for a terminal. The verdict comes last, where the eye lands.

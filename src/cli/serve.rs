@@ -11,6 +11,8 @@ use samebits::receipt::Settings;
 use super::options::{DeviceArgs, EngineArgs, ModelArgs, count};
 use super::output::{self, Status};
 
+pub const KEY_VARIABLE: &str = "SAMEBITS_API_KEY";
+
 /// Serve the OpenAI API, with answers that never depend on load
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,7 +23,7 @@ pub struct Args {
     #[arg(long, default_value_t = 8000)]
     port: u16,
     /// The key that clients must send. Other users of this machine can see a flag, but not the variable
-    #[arg(long, value_name = "KEY", env = "SAMEBITS_API_KEY", hide_env_values = true)]
+    #[arg(long, value_name = "KEY", env = KEY_VARIABLE, hide_env_values = true)]
     api_key: Option<String>,
     /// A name that the Host header may have, beside localhost and IP addresses; may be repeated
     #[arg(long, value_name = "NAME")]
@@ -67,7 +69,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     let address = server.address();
     if is_open && !address.ip().is_loopback() {
-        output::note("anyone who can reach this address can use the server; SAMEBITS_API_KEY sets a key");
+        output::note(format_args!("anyone who can reach this address can use the server; {KEY_VARIABLE} sets a key"));
     }
     server.run(async {
         let first = signal();

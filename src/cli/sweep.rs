@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use samebits::audit::{Sweep, SweepReport};
+use samebits::audit::{RemoteSweep, Sweep, SweepReport};
 use samebits::receipt::Settings;
 
 use super::audit::study::{self, StudyArgs};
@@ -29,11 +29,18 @@ pub struct Args {
 }
 
 pub fn run(Args { temperatures, runs, study }: Args) -> Result<ExitCode> {
-    let (mut engine, job) = study.load(Settings { seed: Some(0), ..Settings::default() })?;
+    let seed = study.sampling.seed.unwrap_or(0);
     let temperatures = study.sampling.temperature.map_or(temperatures, |only| vec![only]);
-    let sweep = Sweep { job, temperatures, runs, speculation: !study.engine.no_speculation };
-    let mut report = sweep.run(&mut engine, study::progress())?;
-    report.command = Some(study::command::<Args>("sweep", &report.setup, sweep.job.parameters.seed)?);
+    let mut report = if let Some(remote) = study.remote()? {
+        let sweep = RemoteSweep { remote, temperatures, runs };
+        study::announce(&sweep.remote, sweep.requests()?);
+        sweep.run(study::progress())?
+    } else {
+        let (mut engine, job) = study.load(Settings { seed: Some(seed), ..Settings::default() })?;
+        let sweep = Sweep { job, temperatures, runs, speculation: !study.engine.no_speculation };
+        sweep.run(&mut engine, study::progress())?
+    };
+    report.command = Some(study::command::<Args>("sweep", &report.setup, seed)?);
     study.publish(&report, text, SweepReport::to_html)?;
     Ok(if report.is_complete() { Status::Success } else { Status::Inconclusive }.into())
 }

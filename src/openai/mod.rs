@@ -1,6 +1,9 @@
 //! The OpenAI protocol: a server for an engine, and the client with which other servers are audited.
 
+mod client;
 mod server;
-pub(crate) mod wire;
+mod wire;
 
+pub use client::{Client, ClientOptions};
+pub(crate) use client::{Fault, Reply};
 pub use server::{Server, ServerOptions};

@@ -3,4 +3,6 @@
 
 mod load;
 mod refusals;
+mod remote;
+mod stand_in;
 mod support;

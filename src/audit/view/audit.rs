@@ -15,7 +15,12 @@ impl Report {
         let counts = [
             (Some(findings.runs), "run", ""),
             (findings.batch_sizes.as_ref().map(Vec::len), "batch size", ""),
-            (Some(findings.distinct_outputs), "distinct output", ""),
+            (Some(findings.requests.len()).filter(|&count| count > 1), "request", " compared"),
+            (
+                Some(findings.distinct_outputs),
+                "distinct output",
+                if findings.requests.len() > 1 { " at most for each" } else { "" },
+            ),
             (findings.distinct_digests, "distinct digest", ""),
             (control, "digest", " in the control"),
         ];
@@ -46,13 +51,38 @@ impl Report {
             let (runs, digests) = (counted(self.control.runs, "short run"), counted(digests, "digest"));
             notes.push(format!("The control, whose kernels depend on the batch, gave {digests} in {runs}."));
         }
+        if self.setup.url.is_some() {
+            notes.extend(self.server_notes());
+        }
         notes.extend(failure_notes(&self.findings.failures));
         notes
     }
 
+    fn server_notes(&self) -> impl Iterator<Item = String> {
+        let (findings, fingerprints) = (&self.findings, self.setup.fingerprints.len());
+        let broken = findings.conditions.iter().filter(|condition| condition.diverged > 0);
+        let broken = broken.map(|condition| condition.factor.as_str()).collect::<Vec<_>>().join(", ");
+        let blame = format!(
+            "Determinism broke under: {broken}. After a request's second run, the table compares with that run, so \
+             that a prefix cache counts against no other factor."
+        );
+        let only_text = "The server didn't give log-probabilities, so only text was compared. Equal text often hides \
+                         unequal arithmetic.";
+        let notes = [
+            (!broken.is_empty()).then_some(blame),
+            (findings.evidence == Evidence::Text).then(|| only_text.into()),
+            (fingerprints > 1).then(|| format!("The answers had {fingerprints} different system fingerprints.")),
+        ];
+        notes.into_iter().flatten()
+    }
+
     fn explain(&self, divergence: &Divergence) -> String {
         let Divergence { request, run, batch_size, step, logprob_difference, branch, ref operation, .. } = *divergence;
-        let mut text = format!("Run {run}, in a batch of {batch_size}, was the first to differ");
+        let company = match self.setup.url {
+            Some(_) => format!("with {} in flight", counted(batch_size, "request")),
+            None => format!("in a batch of {batch_size}"),
+        };
+        let mut text = format!("Run {run}, {company}, was the first to differ");
         if let Some(subject) = self.findings.requests.get(request).filter(|_| self.findings.requests.len() > 1) {
             text += &format!(" ({})", subject.name);
         }

@@ -2,17 +2,22 @@
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::parser::ValueSource;
 use comfy_table::{CellAlignment, LineStyle, TableStyle};
-use samebits::audit::{Progress, Setup, Table};
+use samebits::audit::{Progress, Remote, Setup, Table};
+use samebits::checkpoint::DEFAULT_MODEL;
 use samebits::engine::Engine;
+use samebits::openai::{Client, ClientOptions};
 use samebits::receipt::{Job, Settings};
+use samebits::text::{Chat, Prompt};
 use serde::Serialize;
 
-use crate::cli::options::{ChatArgs, DeviceArgs, EngineArgs, ModelArgs, SamplingArgs};
+use crate::cli::options::{ChatArgs, DeviceArgs, EngineArgs, ModelArgs, SamplingArgs, count};
 use crate::cli::output;
+use crate::cli::serve::KEY_VARIABLE;
 
 const MAX_TOKENS: usize = 100;
 
@@ -28,6 +33,8 @@ pub struct StudyArgs {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
+    server: ServerArgs,
+    #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
     chat: ChatArgs,
@@ -39,17 +46,58 @@ pub struct StudyArgs {
     pub engine: EngineArgs,
 }
 
+#[derive(clap::Args)]
+#[command(next_help_heading = "Another server (--model is its name there; --max-batch the most requests in flight)")]
+struct ServerArgs {
+    /// Ask this OpenAI-compatible server, such as http://127.0.0.1:8000/v1, and load no model
+    #[arg(long, value_name = "BASE")]
+    #[arg(conflicts_with_all = ["revision", "date", "device", "isa", "threads", "numerics", "cache_memory", "no_speculation"])]
+    url: Option<String>,
+    /// The environment variable that holds its key [default: SAMEBITS_API_KEY]
+    #[arg(long, value_name = "NAME", requires = "url")]
+    api_key_env: Option<String>,
+    /// The longest that one attempt at a request may take
+    #[arg(long, value_name = "SECONDS", requires = "url", value_parser = count(86_400))]
+    #[arg(default_value_t = ClientOptions::default().timeout.as_secs() as usize)]
+    timeout: usize,
+    /// Further attempts after a 429, a 5xx, a time-out or a broken stream
+    #[arg(long, value_name = "N", requires = "url", default_value_t = ClientOptions::default().retries)]
+    retries: u32,
+}
+
+impl ServerArgs {
+    /// OPENAI_API_KEY is no default: it is one provider's key, and the server may be anyone's.
+    fn client(&self, url: &str) -> Result<Client> {
+        let key = std::env::var(self.api_key_env.as_deref().unwrap_or(KEY_VARIABLE)).ok();
+        let key = key.map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
+        // The name isn't quoted, since the key itself may have been given by mistake.
+        ensure!(key.is_some() || self.api_key_env.is_none(), "the variable that --api-key-env names is not set");
+        Ok(Client::new(
+            url,
+            ClientOptions { key, timeout: Duration::from_secs(self.timeout as u64), retries: self.retries },
+        )?)
+    }
+}
+
 impl StudyArgs {
+    /// The server and its request, if there is a `--url`.
+    pub fn remote(&self) -> Result<Option<Remote>> {
+        let Some(url) = &self.server.url else { return Ok(None) };
+        self.check_page()?;
+        ensure!(!self.prompt.is_empty(), "the prompt is empty");
+        let (framing, text) = (self.chat.framing(), &self.prompt);
+        Ok(Some(Remote {
+            client: self.server.client(url)?,
+            model: Some(self.model.model.clone()).filter(|model| model != DEFAULT_MODEL),
+            prompt: if framing.raw { Prompt::Text(text.clone()) } else { framing.messages(Chat::user(text).messages) },
+            settings: self.sampling.settings().or(Settings { max_tokens: Some(MAX_TOKENS), ..Settings::default() }),
+            max_in_flight: self.engine.max_batch.unwrap_or(Remote::IN_FLIGHT),
+        }))
+    }
+
     /// The engine and its job. The command's `defaults` give way to flags, but not to the model's recommendations.
     pub fn load(&self, defaults: Settings) -> Result<(Engine, Job)> {
-        if let Some(page) = &self.html {
-            let has_folder = std::path::absolute(page)?.parent().is_some_and(|folder| folder.is_dir());
-            ensure!(
-                has_folder && !page.is_dir(),
-                "can't write {}: it must be a file in a folder that exists",
-                page.display()
-            );
-        }
+        self.check_page()?;
         let checkpoint = self.model.checkpoint()?;
         let settings = self.sampling.settings().or(Settings { max_tokens: Some(MAX_TOKENS), ..defaults });
         let parameters = settings.resolve(&checkpoint)?;
@@ -57,6 +105,17 @@ impl StudyArgs {
         let prompt = self.chat.framing().text(&self.prompt, engine.tokenizer())?;
         let job = Job::new(prompt, parameters, engine.tokenizer())?;
         Ok((engine, job))
+    }
+
+    fn check_page(&self) -> Result<()> {
+        let Some(page) = &self.html else { return Ok(()) };
+        let has_folder = std::path::absolute(page)?.parent().is_some_and(|folder| folder.is_dir());
+        ensure!(
+            has_folder && !page.is_dir(),
+            "can't write {}: it must be a file in a folder that exists",
+            page.display()
+        );
+        Ok(())
     }
 
     /// Prints a report and writes its page. If one of the two fails, the other is still done.
@@ -86,6 +145,15 @@ pub fn table(table: &Table) -> String {
     text.trim_fmt()
 }
 
+/// Says what is about to be sent to a server, which may charge for it.
+pub fn announce(remote: &Remote, requests: usize) {
+    let (url, tokens) = (remote.client.url(), remote.settings.max_tokens.unwrap_or(MAX_TOKENS));
+    output::note(format_args!(
+        "sending {requests} requests of up to {tokens} output tokens to {url}, at most {} at a time",
+        remote.max_in_flight
+    ));
+}
+
 /// A callback that shows a bar until it is dropped, and stops the job on Ctrl-C.
 pub fn progress() -> impl FnMut(Progress) -> ControlFlow<()> {
     output::catch_interrupts();
@@ -108,6 +176,7 @@ pub fn command<A: clap::Args>(name: &'static str, setup: &Setup, seed: u64) -> R
         let values: Vec<String> = match long {
             "seed" => vec![seed.to_string()],
             "revision" => setup.checkpoint.iter().filter_map(|checkpoint| checkpoint.revision.clone()).collect(),
+            "url" => setup.url.iter().cloned().collect(),
             "json" | "html" => continue,
             _ if !is_given => continue,
             _ => matches.get_raw(id).into_iter().flatten().map(|value| value.to_string_lossy().into()).collect(),
