@@ -131,6 +131,7 @@ struct Work {
 template <class T, u32 WIDTH, u32 STAGES>
 struct Ring {
     static constexpr u32 CHUNKS = WIDTH / Widened<T>::COUNT;
+    static constexpr u32 IN_FLIGHT = (STAGES - 1) * TILE * CHUNKS * 16;
     static_assert(CHUNKS >= 8 && CHUNKS <= WARP, "a row is swizzled, and a warp copies whole rows");
     using Stage = uint4[TILE][CHUNKS];
 
@@ -167,13 +168,12 @@ struct Ring {
         const u32 chunk = lane_id() % CHUNKS, in_head = (values ? part - slabs : part) * CHUNKS + chunk;
         const u32 page = first < work.end ? __ldg(args.pages + work.piece.pages + first / PAGE) : 0;
         const T* rows = args.cache.row<T>(cache_row(page, args.kv_heads, work.kv_head, values));
-        const u32 visible = in_head < row_chunks ? work.end - work.begin : 0;
+        const u32 visible = in_head < row_chunks ? work.end - work.begin : 0, slot = lane_id() / CHUNKS;
+        const uint4* from = reinterpret_cast<const uint4*>(rows) + (slot * row_chunks + in_head);
+        const Swizzled<CHUNKS> to(stages[free], warp_id() * PAGE + slot, chunk);
 #pragma unroll
-        for (u32 i = 0; i < PAGE; i += WARP / CHUNKS) {
-            const u32 slot = i + lane_id() / CHUNKS;
-            copy_async(&stages[free][warp_id() * PAGE + slot][swizzle(slot, chunk)],
-                       reinterpret_cast<const uint4*>(rows) + (slot * row_chunks + in_head),
-                       first + slot - work.begin < visible);
+        for (u32 i = 0; i < PAGE; i += WARP / CHUNKS, from += WARP / CHUNKS * row_chunks) {
+            copy_async(to.plus(i, 0), from, first + slot - work.begin + i < visible);
         }
     }
 };

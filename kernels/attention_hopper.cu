@@ -15,6 +15,7 @@ struct TensorAttention : Kernel {
     using Args = AttendArgs;
     using Tiles = Ring<Bf16, HEAD, STAGES>;
     using Stage = typename Tiles::Stage;
+    static constexpr u32 IN_FLIGHT = Tiles::IN_FLIGHT;
     struct Shared {
         union {
             Stage stages[STAGES];
@@ -23,6 +24,7 @@ struct TensorAttention : Kernel {
         uint4 queries[QUERIES][Tiles::CHUNKS];
         Running softmaxes[QUERIES];
     };
+    using Place = Swizzled<Tiles::CHUNKS>;
     using Scores = float[KEY_OCTETS][4];
     using Weights = uint32_t[TILE / 16][4];
 
@@ -40,20 +42,22 @@ struct TensorAttention : Kernel {
     static INLINE void load_queries(const Work& work, Shared& shared) {
         for (u32 index = threadIdx.x; index < QUERIES * Tiles::CHUNKS; index += THREADS) {
             const u32 row = index / Tiles::CHUNKS, chunk = index % Tiles::CHUNKS;
-            copy_async(&shared.queries[row][swizzle(row, chunk)], work.query_chunks<Bf16>(row) + chunk,
+            copy_async(Place(shared.queries, row, chunk).address, work.query_chunks<Bf16>(row) + chunk,
                        8 * chunk < work.args.cache.cols);
         }
     }
 
     static INLINE void score(Scores& dots, const Stage& keys, const Shared& shared) {
         const u32 lane = lane_id();
+        const Place of_queries(shared.queries, first_query() + lane % 16, lane / 16);
+        const Place of_keys(keys, lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
         for (u32 step = 0; step < HEAD / 16; ++step) {
             uint32_t q[4], k[4];
-            load_matrices(q, &shared.queries[first_query() + lane % 16][swizzle(lane, 2 * step + lane / 16)]);
+            load_matrices(q, of_queries.plus(0, 2 * step));
 #pragma unroll
             for (u32 octet = 0; octet < KEY_OCTETS; octet += 2) {
-                load_matrices(k, &keys[8 * (octet + lane / 16) + lane % 8][swizzle(lane, 2 * step + lane / 8 % 2)]);
+                load_matrices(k, of_keys.plus(8 * octet, 2 * step));
                 mma(dots[octet], q, k[0], k[1]);
                 mma(dots[octet + 1], q, k[2], k[3]);
             }
@@ -89,15 +93,14 @@ struct TensorAttention : Kernel {
 
     // A tile's chains start from zero, so two octets of them at a time are all that need registers.
     static INLINE void mix(Partial& span, const float (&scales)[2], const Weights& weights, const Stage& values) {
-        const u32 lane = lane_id();
+        const Place of_values(values, lane_id() % 16, first_octet() + lane_id() / 16);
 #pragma unroll
         for (u32 octet = 0; octet < OCTETS; octet += 2) {
             float dots[2][4] = {};
 #pragma unroll
             for (u32 step = 0; step < TILE / 16; ++step) {
                 uint32_t v[4];
-                const u32 chunk = swizzle(lane, first_octet() + octet + lane / 16);
-                load_matrices_transposed(v, &values[16 * step + lane % 16][chunk]);
+                load_matrices_transposed(v, of_values.plus(16 * step, octet));
                 mma(dots[0], weights[step], v[0], v[1]);
                 mma(dots[1], weights[step], v[2], v[3]);
             }
@@ -122,9 +125,10 @@ struct TensorAttention : Kernel {
                 if (!work.sees(positions[i / 2 % 2], key)) scores[i / 4][i % 4] = -INFINITY;
             }
         }
-        Weights weights;
-        const float scales[2] = {weigh(weights, span.softmaxes[0], scores, 0),
-                                 weigh(weights, span.softmaxes[1], scores, 1)};
+        Weights weights = {};
+        float scales[2] = {weigh(weights, span.softmaxes[0], scores, 0), 0.0f};
+        // A decode seldom has more than 8 queries.
+        if (QUERIES > 16 || work.queries > 8) scales[1] = weigh(weights, span.softmaxes[1], scores, 1);
         mix(span, scales, weights, ring.next());
     }
 

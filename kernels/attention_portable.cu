@@ -15,6 +15,7 @@ struct PortableAttention : Kernel {
     using Args = AttendArgs;
     using Tiles = Ring<T, SLAB, STAGES>;
     using Stage = typename Tiles::Stage;
+    static constexpr u32 IN_FLIGHT = Tiles::IN_FLIGHT;
     struct Shared {
         Stage stages[STAGES];
         alignas(16) float heads[ROWS][COLUMNS];  // The queries, and in the end the outputs.

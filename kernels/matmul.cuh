@@ -33,11 +33,16 @@ struct MatmulArgs {
     Epilogue epilogue;
 };
 
-// The rows and panels of this block.
-struct Tile {
-    const MatmulArgs& args;
+struct Extent {
     u32 first_row, rows, first_panel, panels;
     size_t packed_panel;  // The first panel's place among those of all experts.
+};
+
+// The rows and panels of this block.
+struct Tile : Extent {
+    const MatmulArgs& args;
+
+    INLINE Tile(const MatmulArgs& args, Extent extent) : Extent(extent), args(args) {}
 
     // Blocks that run together cover a band of row tiles and a few panels, so both sides stay in L2.
     INLINE Tile(const MatmulArgs& args, u32 tile_rows) : args(args) {

@@ -6,18 +6,22 @@
 
 #include "matmul.cuh"
 
-// A warp holds PANELS x OCTETS accumulators of 16 outputs by 8 rows, and the block is ACROSS x DOWN warps.
-template <u32 PANELS, u32 OCTETS, u32 ACROSS, u32 DOWN, u32 DEPTH, u32 STAGES>
+// A warp holds PANELS x OCTETS accumulators of 16 outputs by 8 rows, and the block is ACROSS x DOWN warps. With CUTS
+// it ends a chain at each segment, as the audit's control does.
+template <u32 PANELS, u32 OCTETS, u32 ACROSS, u32 DOWN, u32 DEPTH, u32 STAGES, bool CUTS = false>
 struct TensorMatmul : Kernel {
-    // Warps beyond the tile only copy.
-    static constexpr u32 WARPS = ACROSS * DOWN, THREADS = WARP * (WARPS < 4 ? 4 : WARPS);
+    // A lone warp's chain is the whole critical path, so four more warps do its copying.
+    static constexpr u32 WARPS = ACROSS * DOWN, LONE = WARPS == 1;
+    static constexpr u32 COPIERS = WARP * (LONE ? 4 : WARPS), THREADS = COPIERS + WARP * LONE;
     static constexpr u32 ROWS = 8 * OCTETS * DOWN, COLUMNS = PANEL * PANELS * ACROSS, PITCH = COLUMNS + 4;
-    static constexpr u32 CHUNKS = DEPTH / 8, STEPS = DEPTH / 16;
-    static constexpr u32 X_COPIES = ROWS * CHUNKS / THREADS, WEIGHT_COPIES = COLUMNS * CHUNKS / THREADS;
-    // Only the smallest tile can cut its chains into segments, as the audit's control does.
-    static constexpr bool CUTS = ROWS == 8;
-    static_assert(DEPTH % DEPTH_UNIT == 0 && THREADS % CHUNKS == 0 && ROWS * CHUNKS % THREADS == 0, "copies divide");
+    static constexpr u32 CHUNKS = DEPTH / 8, STEPS = DEPTH / 16, PANEL_CHUNKS = CHUNKS * PANEL;
+    static constexpr u32 X_COPIES = ROWS * CHUNKS / COPIERS, WEIGHT_COPIES = COLUMNS * CHUNKS / COPIERS;
+    static constexpr u32 IN_FLIGHT = (STAGES - 1) * (ROWS + COLUMNS) * CHUNKS * 16;
+    // Wide tiles spread a stage's copies over this many steps, which keeps the tensor cores fed meanwhile.
+    static constexpr u32 COPY_STEPS = PANELS == 1 ? 1 : STEPS - 1;
+    static_assert(DEPTH % DEPTH_UNIT == 0 && COPIERS % CHUNKS == 0 && ROWS * CHUNKS % COPIERS == 0, "copies divide");
     static_assert(OCTETS == 1 || OCTETS % 2 == 0, "rows load in pairs of octets");
+    static_assert(!CUTS || PANELS * OCTETS == 1, "there is one set of totals");
 
     using Args = MatmulArgs;
     struct Stage {
@@ -30,43 +34,48 @@ struct TensorMatmul : Kernel {
     };
     using Accumulators = float[PANELS][OCTETS][4];
 
+    static INLINE bool computes() { return !LONE || warp_id() == 0; }
+    static INLINE bool copies() { return !LONE || warp_id() > 0; }
     static INLINE u32 first_panel() { return warp_id() % ACROSS * PANELS; }
     static INLINE u32 first_row() { return warp_id() / ACROSS * OCTETS * 8; }
 
     // This thread's share of the copies.
     struct Copier {
         const Tile& tile;
+        u32 self, chunks;
+        const uint4 *weights, *x;
         u32 x_rows[X_COPIES];
 
-        static INLINE u32 row(u32 copy) { return threadIdx.x / CHUNKS + copy * (THREADS / CHUNKS); }
-
-        INLINE explicit Copier(const Tile& tile) : tile(tile) {
+        INLINE explicit Copier(const Tile& tile)
+            : tile(tile), self(threadIdx.x % COPIERS), chunks(tile.args.depth / 8) {
+            weights = tile.panel_chunks<Bf16>(self / PANEL_CHUNKS) + self % PANEL_CHUNKS;
+            x = static_cast<const uint4*>(tile.args.x.data) + self % CHUNKS;
 #pragma unroll
-            for (u32 i = 0; i < X_COPIES; ++i) x_rows[i] = tile.x_row(row(i));
+            for (u32 i = 0; i < X_COPIES; ++i) x_rows[i] = tile.x_row(self / CHUNKS + i * COPIERS / CHUNKS);
         }
 
-        // Starts filling `stage` with the inputs from `k` on, as one group, which is empty past the end.
-        INLINE void fill(Stage& stage, u32 k) const {
-            const u32 chunks = tile.args.depth / 8, first = k / 8;
+        // Starts one step's share of filling `stage` with the inputs from `k` on. The last step ends the group, which
+        // is empty past the last input.
+        INLINE void fill(Stage& stage, u32 k, u32 step) const {
+            const u32 first = k / 8;
+            const bool wanted = first < chunks;
             const auto inside = [&](u32 chunk) { return DEPTH == DEPTH_UNIT || first + chunk < chunks; };
-            if (first < chunks) {
-                const uint4* weights = tile.panel_chunks<Bf16>(0) + first * PANEL;
 #pragma unroll
-                for (u32 i = 0; i < WEIGHT_COPIES; ++i) {
-                    const u32 index = threadIdx.x % THREADS + i * THREADS;
-                    const u32 panel = index / (CHUNKS * PANEL), within = index % (CHUNKS * PANEL);
-                    copy_async(&stage.weights[index], weights + static_cast<size_t>(panel) * (chunks * PANEL) + within,
-                               panel < tile.panels && inside(within / PANEL));
-                }
-                const u32 chunk = threadIdx.x % CHUNKS;
-                const uint4* x = static_cast<const uint4*>(tile.args.x.data) + first + chunk;
-#pragma unroll
-                for (u32 i = 0; i < X_COPIES; ++i) {
-                    copy_async(&stage.x[row(i)][swizzle(row(i), chunk)], x + static_cast<size_t>(x_rows[i]) * chunks,
-                               row(i) < tile.rows && inside(chunk));
-                }
+            for (u32 i = step; i < WEIGHT_COPIES; i += COPY_STEPS) {
+                const u32 panel = i * COPIERS / PANEL_CHUNKS, within = i * COPIERS % PANEL_CHUNKS;
+                copy_async(shared_address(stage.weights + self) + 16 * i * COPIERS,
+                           weights + static_cast<size_t>(panel * PANEL) * chunks + first * PANEL + within,
+                           panel + self / PANEL_CHUNKS < tile.panels && inside((within + self % PANEL_CHUNKS) / PANEL),
+                           wanted);
             }
-            commit_copies();
+            const Swizzled<CHUNKS> to(stage.x, self / CHUNKS, self % CHUNKS);
+#pragma unroll
+            for (u32 i = COPY_STEPS - 1 - step; i < X_COPIES; i += COPY_STEPS) {
+                const u32 rows = i * COPIERS / CHUNKS;
+                copy_async(to.plus(rows, 0), x + first + static_cast<size_t>(x_rows[i]) * chunks,
+                           rows + self / CHUNKS < tile.rows && inside(self % CHUNKS), wanted);
+            }
+            if (step == COPY_STEPS - 1) commit_copies();
         }
     };
 
@@ -76,16 +85,13 @@ struct TensorMatmul : Kernel {
         uint32_t x[(OCTETS + 1) / 2][OCTETS == 1 ? 2 : 4];
 
         INLINE void load(const Stage& stage, u32 step) {
-            const u32 lane = lane_id();
+            const u32 lane = lane_id(), from = shared_address(stage.weights + first_panel() * PANEL_CHUNKS + lane);
 #pragma unroll
-            for (u32 p = 0; p < PANELS; ++p) {
-                load_matrices(weights[p], &stage.weights[((first_panel() + p) * CHUNKS + 2 * step) * PANEL + lane]);
-            }
+            for (u32 p = 0; p < PANELS; ++p) load_matrices(weights[p], from + 16 * (p * PANEL_CHUNKS + step * WARP));
+            const Swizzled<CHUNKS> rows(stage.x, first_row() + (OCTETS == 1 ? 0 : lane / 16 * 8) + lane % 8,
+                                        lane / 8 % 2);
 #pragma unroll
-            for (u32 pair = 0; pair < (OCTETS + 1) / 2; ++pair) {
-                const u32 row = first_row() + 16 * pair + (OCTETS == 1 ? 0 : lane / 16 * 8) + lane % 8;
-                load_matrices(x[pair], &stage.x[row][swizzle(lane, 2 * step + lane / 8 % 2)]);
-            }
+            for (u32 pair = 0; pair < (OCTETS + 1) / 2; ++pair) load_matrices(x[pair], rows.plus(16 * pair, 2 * step));
         }
 
         INLINE void multiply(Accumulators& dots) const {
@@ -102,37 +108,42 @@ struct TensorMatmul : Kernel {
         for (u32 i = 0; i < 4; ++i) totals[i] += chains[i], chains[i] = 0.0f;
     }
 
-    static INLINE void chains(Accumulators& dots, const Tile& tile, Shared& shared) {
-        const bool computes = WARPS >= 4 || warp_id() < WARPS;
-        const u32 depth = tile.args.depth;
+    // Fragments load one step ahead, so the barrier comes before a stage's last step, and frees the stage.
+    static INLINE void chains(Accumulators& dots, const Tile& tile, Stage (&stages)[STAGES]) {
         const Copier copier(tile);
 #pragma unroll 1
-        for (u32 stage = 0; stage < STAGES; ++stage) copier.fill(shared.stages[stage], stage * DEPTH);
-        wait_copies<STAGES - 1>();
+        for (u32 stage = 0; stage + 1 < STAGES && copies(); ++stage) {
+#pragma unroll
+            for (u32 step = 0; step < COPY_STEPS; ++step) copier.fill(stages[stage], stage * DEPTH, step);
+        }
+        wait_copies<STAGES - 2>();
         __syncthreads();
 
-        // Fragments load one step ahead, so a stage is free before its last step multiplies.
         Fragments fragments[2];
         float totals[4] = {};
-        if (computes) fragments[0].load(shared.stages[0], 0);
-        for (u32 k = 0, stage = 0; k < depth; k += DEPTH) {
-            Stage& current = shared.stages[stage];
-            stage = stage + 1 == STAGES ? 0 : stage + 1;
-#pragma unroll
-            for (u32 step = 0; step < STEPS; ++step) {
-                const bool last = step == STEPS - 1;
-                if (last) {
-                    wait_copies<STAGES - 2>();
-                    __syncthreads();
-                }
-                if (!computes || k + step / 4 * DEPTH_UNIT >= depth) continue;
-                fragments[(step + 1) % 2].load(last ? shared.stages[stage] : current, (step + 1) % STEPS);
+        if (computes()) fragments[0].load(stages[0], 0);
+        for (u32 k = 0, free = STAGES - 1, stage = 0; k < tile.args.depth; k += DEPTH) {
+            const auto fill = [&](u32 step) { copier.fill(stages[free], k + (STAGES - 1) * DEPTH, step); };
+            const auto multiply = [&](u32 step) {
+                fragments[(step + 1) % 2].load(stages[stage], (step + 1) % STEPS);
                 fragments[step % 2].multiply(dots);
-                if (CUTS && step % 4 == 3 && ((k + 16 * step + 16) & (tile.args.segment - 1)) == 0) {
-                    end_segment(totals, dots[0][0]);
+                const bool cut = CUTS && step % 4 == 3 && ((k + 16 * step + 16) & (tile.args.segment - 1)) == 0;
+                if (cut) end_segment(totals, dots[0][0]);
+            };
+            if (!computes()) {
+                fill(0);
+            } else {
+#pragma unroll
+                for (u32 step = 0; step + 1 < STEPS; ++step) {
+                    multiply(step);
+                    if (!LONE && step < COPY_STEPS) fill(step);
                 }
             }
-            copier.fill(current, k + STAGES * DEPTH);
+            wait_copies<STAGES - 2>();
+            __syncthreads();
+            free = stage;
+            stage = stage + 1 == STAGES ? 0 : stage + 1;
+            if (computes()) multiply(STEPS - 1);
         }
 #pragma unroll
         for (u32 i = 0; CUTS && i < 4; ++i) dots[0][0][i] += totals[i];
@@ -142,9 +153,9 @@ struct TensorMatmul : Kernel {
         const Tile tile(args, ROWS);
         if (tile.rows == 0) return;
         Accumulators dots = {};
-        chains(dots, tile, shared);
+        chains(dots, tile, shared.stages);
         __syncthreads();
-        if (warp_id() < WARPS) {
+        if (computes()) {
 #pragma unroll
             for (u32 index = 0; index < PANELS * OCTETS * 4; ++index) {
                 const u32 p = index / (OCTETS * 4), octet = index / 4 % OCTETS, i = index % 4;
@@ -159,6 +170,7 @@ struct TensorMatmul : Kernel {
 
 // Named for their rows and outputs.
 KERNEL(matmul_hopper_8x16, TensorMatmul<1, 1, 1, 1, 256, 6>)
+KERNEL(matmul_hopper_8x16_cut, TensorMatmul<1, 1, 1, 1, 256, 6, true>)
 KERNEL(matmul_hopper_16x32, TensorMatmul<1, 1, 2, 2, 256, 4>)
 KERNEL(matmul_hopper_32x32, TensorMatmul<1, 2, 2, 2, 128, 6>)
 KERNEL(matmul_hopper_32x64, TensorMatmul<1, 4, 4, 1, 128, 4>)

@@ -10,13 +10,14 @@
 template <class T, u32 TILE_ROWS>
 struct FewRows : Kernel {
     static constexpr u32 SLOTS = 16, HALF = PANEL / 2, BATCH = 4, PER_CHUNK = Widened<T>::COUNT;
-    static constexpr u32 THREADS = SLOTS * HALF, BLOCKS = TILE_ROWS == 8 ? 3 : 4;
-    static constexpr u32 ROWS = TILE_ROWS, COLUMNS = SLOTS * PANEL;
+    static constexpr u32 THREADS = SLOTS * HALF, BLOCKS = TILE_ROWS == 1 ? 4 : 3;
+    static constexpr u32 ROWS = TILE_ROWS, COLUMNS = SLOTS * PANEL, IN_FLIGHT = THREADS * 2 * BATCH * 16;
     static_assert(DEPTH_UNIT % (BATCH * PER_CHUNK) == 0, "a segment is whole batches");
     using Args = MatmulArgs;
     struct Shared {
         alignas(16) float sums[ROWS][COLUMNS];
         float of_slots[ROWS][COLUMNS];
+        Extent extent;  // Kept here during the loop, which needs every register.
     };
 
     struct Batch {
@@ -55,25 +56,25 @@ struct FewRows : Kernel {
     static INLINE void run(const Args& args, Shared& shared) {
         const Tile tile(args, ROWS);
         if (tile.rows == 0) return;
+        if (threadIdx.x == 0) shared.extent = tile;
         const u32 slot = threadIdx.x / HALF, output = threadIdx.x % HALF, panel = slot % args.tile_panels;
         const u32 abreast = SLOTS / args.tile_panels, width = args.tile_panels * PANEL;
         const u32 chunks = args.depth / PER_CHUNK, segment = args.segment / PER_CHUNK;
         const uint4* x[ROWS];
 #pragma unroll
         for (u32 row = 0; row < ROWS; ++row) x[row] = tile.x_chunks<T>(row);
+        const uint4* weights = panel < tile.panels ? tile.panel_chunks<T>(panel) + output : nullptr;
 
         for (u32 first = 0; first == 0 || first < chunks; first += abreast * segment) {
             const u32 begin = first + slot / args.tile_panels * segment;
             float dots[ROWS][2] = {};
-            if (begin < chunks && panel < tile.panels) {
-                chains(dots, x, tile.panel_chunks<T>(panel) + output, begin, lesser(begin + segment, chunks));
-            }
+            if (begin < chunks && weights) chains(dots, x, weights, begin, lesser(begin + segment, chunks));
 #pragma unroll
             for (u32 i = 0; i < 2 * ROWS; ++i) {
                 shared.of_slots[i / 2][slot * PANEL + i % 2 * HALF + output] = dots[i / 2][i % 2];
             }
             __syncthreads();
-            for (u32 index = threadIdx.x; index < tile.rows * width; index += THREADS) {
+            for (u32 index = threadIdx.x; index < shared.extent.rows * width; index += THREADS) {
                 const u32 row = index / width, col = index % width;
                 float sum = first == 0 ? 0.0f : shared.sums[row][col];
                 for (u32 i = 0; i < abreast; ++i) sum += shared.of_slots[row][i * width + col];
@@ -81,7 +82,7 @@ struct FewRows : Kernel {
             }
             __syncthreads();
         }
-        tile.finish(shared.sums[0], COLUMNS);
+        Tile(args, shared.extent).finish(shared.sums[0], COLUMNS);
     }
 };
 
@@ -93,13 +94,14 @@ template <class T, u32 QUADS>
 struct ManyRows : Kernel {
     static constexpr u32 BLOCKS = 2, ROWS = 64 * QUADS, COLUMNS = ROWS, HELD = 4 * QUADS;
     static constexpr u32 DEPTH = 32 / QUADS, PER_CHUNK = Widened<T>::COUNT, CHUNKS = DEPTH / PER_CHUNK;
-    static constexpr u32 LOADERS = THREADS / ROWS, LOADS = CHUNKS / LOADERS;
+    static constexpr u32 LOADERS = THREADS / ROWS, LOADS = CHUNKS / LOADERS, IN_FLIGHT = THREADS * 2 * LOADS * 16;
     static_assert(LOADS * LOADERS == CHUNKS && DEPTH_UNIT % DEPTH == 0, "stages divide evenly");
     using Args = MatmulArgs;
     using Side = float[DEPTH][ROWS];
     struct Shared {
         alignas(16) Side x[2], weights[2];
         alignas(16) float sums[ROWS][COLUMNS];
+        Extent extent;  // Kept here during the loop, which needs every register.
     };
 
     // A thread's share of one side of a stage, on its way. `from` is its first chunk, and chunks are STEP apart.
@@ -166,6 +168,7 @@ struct ManyRows : Kernel {
     static INLINE void run(const Args& args, Shared& shared) {
         const Tile tile(args, ROWS);
         if (tile.rows == 0) return;
+        if (threadIdx.x == 0) shared.extent = tile;
         const u32 line = Loader<1>::line();
         Loader<1> x = {tile.x_chunks<T>(line), {}};
         Loader<PANEL> weights = {tile.panel_chunks<T>(line / PANEL) + line % PANEL, {}};
@@ -187,7 +190,7 @@ struct ManyRows : Kernel {
             });
         }
         __syncthreads();
-        tile.finish(shared.sums[0], COLUMNS);
+        Tile(args, shared.extent).finish(shared.sums[0], COLUMNS);
     }
 };
 

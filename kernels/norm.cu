@@ -6,7 +6,7 @@
 
 template <bool CENTRED>
 struct Norm : Kernel {
-    static constexpr u32 BLOCKS = 2;
+    static constexpr u32 BLOCKS = 2, IN_FLIGHT = THREADS / WARP * CHUNK * 4;
     using Shared = Reducer;
     struct Args {
         View x, out;
@@ -15,7 +15,7 @@ struct Norm : Kernel {
     };
 
     static INLINE void run(const Args& args, Reducer& reducer) {
-        constexpr u32 LINE = 32, IN_FLIGHT = 4;
+        constexpr u32 LINE = 32, AT_ONCE = 4;
         const size_t cols = args.x.cols, sweep = 4 * blockDim.x;
         const float* x = args.x.row(blockIdx.x);
         const float count = static_cast<float>(cols);
@@ -29,10 +29,10 @@ struct Norm : Kernel {
             reducer.sum(x, cols, [=](float lane, float v) { return __fmaf_rn(centre(v), centre(v), lane); });
         const float scale = inverse_rms(squares, count, args.epsilon);
 
-        for (size_t first = 4 * threadIdx.x; first < cols; first += IN_FLIGHT * sweep) {
-            Quad results[IN_FLIGHT];
+        for (size_t first = 4 * threadIdx.x; first < cols; first += AT_ONCE * sweep) {
+            Quad results[AT_ONCE];
 #pragma unroll
-            for (u32 j = 0; j < IN_FLIGHT; ++j) {
+            for (u32 j = 0; j < AT_ONCE; ++j) {
                 const size_t col = first + j * sweep < cols ? first + j * sweep : first;
                 const Quad v = quad_at(x + col), gain = quad_at(args.gain + col);
                 const Quad bias = CENTRED ? quad_at(args.bias + col) : Quad{};
@@ -42,7 +42,7 @@ struct Norm : Kernel {
                 });
             }
 #pragma unroll
-            for (u32 j = 0; j < IN_FLIGHT; ++j) {
+            for (u32 j = 0; j < AT_ONCE; ++j) {
                 if (first + j * sweep < cols) args.out.store(blockIdx.x, first + j * sweep, results[j]);
             }
         }

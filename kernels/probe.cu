@@ -16,9 +16,10 @@ struct Probe : Kernel {
         uint4 rows[WARP];
     };
 
-    // The odd lanes ask for zeros, and each lane returns what its neighbour copied.
+    // Of every four lanes one asks for zeros and one for nothing. Each returns what its neighbour's row then holds.
     static INLINE uint4 copy(const Args& args, Shared& shared) {
-        copy_async(&shared.rows[lane_id()], args.inputs + lane_id(), lane_id() % 2 == 0);
+        const u32 lane = lane_id();
+        copy_async(shared_address(&shared.rows[lane]), args.inputs + WARP + lane, lane % 4 != 1, lane % 4 != 2);
         commit_copies();
         commit_copies();
         wait_copies<1>();
@@ -40,13 +41,13 @@ struct Probe : Kernel {
             case Primitive::CopyAsync:
                 return copy(args, shared);
             case Primitive::TwoMatrices:
-                load_matrices(two, &shared.rows[lane]);
+                load_matrices(two, shared_address(&shared.rows[lane]));
                 return {two[0], two[1], 0, 0};
             case Primitive::FourMatrices:
-                load_matrices(four, &shared.rows[lane]);
+                load_matrices(four, shared_address(&shared.rows[lane]));
                 break;
             case Primitive::Transposed:
-                load_matrices_transposed(four, &shared.rows[lane]);
+                load_matrices_transposed(four, shared_address(&shared.rows[lane]));
                 break;
             case Primitive::Mma:
                 mma(sums, four, b.x, b.y);

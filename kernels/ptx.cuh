@@ -19,6 +19,7 @@ __device__ inline void* shared_memory() {
     return memory;
 }
 
+// The form of a pointer to shared memory that the instructions below take.
 __device__ inline uint32_t shared_address(const void* pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -37,10 +38,11 @@ __device__ inline void prefetch(const void* line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(line)));
 }
 
-// Starts copying 16 bytes from global to shared memory. Unless `valid`, it writes zeros and reads nothing.
-__device__ inline void copy_async(uint4* to, const uint4* from, bool valid) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0)
+// Starts copying 16 bytes from global to shared memory. Unless `valid`, it writes zeros and reads nothing. Unless
+// `wanted`, it does nothing, which costs no branch.
+__device__ inline void copy_async(uint32_t to, const uint4* from, bool valid, bool wanted = true) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(to),
+                 "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0), "r"(wanted ? 1 : 0)
                  : "memory");
 }
 
@@ -54,25 +56,25 @@ __device__ inline void wait_copies() {
 }
 
 // Loads 8 x 8 matrices. Lane 8i + r names row r of matrix i, and register i gets columns 2t and 2t + 1 of row g.
-__device__ inline void load_matrices(uint32_t (&m)[4], const uint4* row) {
+__device__ inline void load_matrices(uint32_t (&m)[4], uint32_t row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
 }
 
-__device__ inline void load_matrices(uint32_t (&m)[2], const uint4* row) {
+__device__ inline void load_matrices(uint32_t (&m)[2], uint32_t row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
                  : "=r"(m[0]), "=r"(m[1])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
 }
 
 // The same, but register i gets rows 2t and 2t + 1 of column g.
-__device__ inline void load_matrices_transposed(uint32_t (&m)[4], const uint4* row) {
+__device__ inline void load_matrices_transposed(uint32_t (&m)[4], uint32_t row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
 }
 

@@ -6,7 +6,7 @@
 #include "reduce.cuh"
 
 struct PartKernel : Kernel {
-    static constexpr u32 COLUMNS = THREADS / WARP * CHUNK, BLOCKS = 2;
+    static constexpr u32 COLUMNS = THREADS / WARP * CHUNK, BLOCKS = 2, IN_FLIGHT = COLUMNS * 4;
     static_assert((COLUMNS & (COLUMNS - 1)) == 0, "a part must be a subtree");
     using Shared = Reducer;
 
@@ -74,6 +74,7 @@ struct BestArgs {
 };
 
 struct BestOfParts : PartKernel {
+    static constexpr u32 IN_FLIGHT = THREADS * SCAN_QUADS * 16;
     using Args = BestArgs;
 
     static INLINE void run(const Args& args, Reducer& reducer) {

@@ -102,19 +102,21 @@ struct alignas(16) Reducer {
     }
 };
 
+// The quads that a thread loads at once when their order is of no account.
+constexpr u32 SCAN_QUADS = 4;
+
 // Shares `count` elements among the block's threads, the same way every time, calling `visit(value, index)` for each.
 template <class Visit>
 INLINE void for_each_element(const float* x, u32 count, Visit visit) {
-    constexpr u32 IN_FLIGHT = 4;
     const u32 sweep = 4 * blockDim.x;
-    for (u32 first = 4 * threadIdx.x; first < count; first += IN_FLIGHT * sweep) {
-        Quad quads[IN_FLIGHT];
+    for (u32 first = 4 * threadIdx.x; first < count; first += SCAN_QUADS * sweep) {
+        Quad quads[SCAN_QUADS];
 #pragma unroll
-        for (u32 j = 0; j < IN_FLIGHT; ++j) {
+        for (u32 j = 0; j < SCAN_QUADS; ++j) {
             quads[j] = first + j * sweep < count ? quad_at(x + first + j * sweep) : Quad{};
         }
 #pragma unroll
-        for (u32 i = 0; i < 4 * IN_FLIGHT; ++i) {
+        for (u32 i = 0; i < 4 * SCAN_QUADS; ++i) {
             const u32 index = first + i / 4 * sweep + i % 4;
             if (index < count) visit(quads[i / 4].at[i % 4], index);
         }

@@ -12,7 +12,7 @@ use crate::ops::{Epilogue, Weights};
 const PORTABLE_BF16: [&str; 5] =
     ["matmul_bf16_1", "matmul_bf16_4", "matmul_bf16_8", "matmul_bf16_64", "matmul_bf16_128"];
 const PORTABLE_F32: [&str; 5] = ["matmul_f32_1", "matmul_f32_4", "matmul_f32_8", "matmul_f32_64", "matmul_f32_128"];
-/// From the smallest, which alone can cut a chain.
+/// From the smallest.
 const HOPPER: [&str; 7] = [
     "matmul_hopper_8x16",
     "matmul_hopper_16x32",
@@ -84,12 +84,15 @@ impl Cuda {
                 _ => self.tile(medium, false),
             };
         }
+        if self.order.segment != Order::UNCUT {
+            return self.tile("matmul_hopper_8x16_cut", false);
+        }
         // Tensor cores outrun L2, so the time is that of the bytes that the busiest multiprocessor loads.
         let cost = |tile: Tile| blocks(tile).div_ceil(multiprocessors) * (tile.rows.min(rows) + tile.panels * PANEL);
         let mut best = self.tile(HOPPER[0], false)?;
         for kernel in &HOPPER[1..] {
             let tile = self.tile(kernel, false)?;
-            if self.order.segment == Order::UNCUT && tile.rows < 2 * rows && cost(tile) <= cost(best) {
+            if tile.rows < 2 * rows && cost(tile) <= cost(best) {
                 best = tile;
             }
         }

@@ -19,7 +19,7 @@ const IMAGE: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), 
 /// Whether this build holds the kernels.
 pub const BUILT: bool = !IMAGE.0.is_empty();
 
-/// A kernel, with the `Geometry` that it exports.
+/// A kernel, with the start of the `Geometry` that it exports.
 #[derive(Clone, Copy)]
 pub struct Kernel {
     pub function: Handle<sys::CUfunction>,

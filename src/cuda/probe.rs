@@ -54,7 +54,11 @@ fn probes() -> [(&'static str, [Registers; 3], Registers); 7] {
     let rounded = pairs(|g, col, i| if i < 2 { unrounded(4 * g + col / 2, 2 * i + col % 2) } else { 0.0 });
     [
         ("ld.global.nc", [loaded, rows, loaded], rows),
-        ("cp.async", [rows; 3], registers(|lane, i| if lane % 2 == 1 { rows[lane - 1][i] } else { 0 })),
+        (
+            "cp.async",
+            [rows, loaded, rows],
+            from_fn(|lane| [loaded, Registers::default(), rows, loaded][(lane ^ 1) % 4][lane ^ 1]),
+        ),
         ("ldmatrix.x2", [rows; 3], registers(|lane, i| if i < 2 { loaded[lane][i] } else { 0 })),
         ("ldmatrix.x4", [rows; 3], loaded),
         ("ldmatrix.x4.trans", [rows; 3], pairs(|g, row, i| numbered(8 * i + row, g))),

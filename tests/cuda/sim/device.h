@@ -66,7 +66,15 @@ inline uint32_t __ballot_sync(uint32_t mask, bool predicate) {
 inline void* shared_memory() { return sim::place.shared; }
 inline uint4 load_once(const uint4* from) { return *from; }
 inline void prefetch(const void* line) { *static_cast<const volatile char*>(line); }
-inline void copy_async(uint4* to, const uint4* from, bool valid) { sim::start_copy(to, valid ? from : nullptr); }
+
+inline uint32_t shared_address(const void* pointer) {
+    return static_cast<const char*>(pointer) - static_cast<const char*>(sim::place.shared);
+}
+
+inline void copy_async(uint32_t to, const uint4* from, bool valid, bool wanted = true) {
+    if (wanted) sim::start_copy(to, valid ? from : nullptr);
+}
+
 inline void commit_copies() { sim::commit_copies(); }
 
 template <int PENDING>
@@ -75,12 +83,12 @@ void wait_copies() {
 }
 
 template <uint32_t COUNT>
-void load_matrices(uint32_t (&m)[COUNT], const uint4* row) {
+void load_matrices(uint32_t (&m)[COUNT], uint32_t row) {
     sim::MatrixLoad lane = {row, m, COUNT};
     sim::collective(~0u, sim::load_matrices, &lane);
 }
 
-inline void load_matrices_transposed(uint32_t (&m)[4], const uint4* row) {
+inline void load_matrices_transposed(uint32_t (&m)[4], uint32_t row) {
     sim::MatrixLoad lane = {row, m, 4};
     sim::collective(~0u, sim::load_matrices_transposed, &lane);
 }

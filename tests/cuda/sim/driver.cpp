@@ -44,9 +44,9 @@ const Gpu* chosen_gpu() {
     return nullptr;
 }
 
-// The start of what kernels/kernel.cuh exports for each kernel.
+// What kernels/kernel.cuh exports for each kernel.
 struct Geometry {
-    uint32_t threads, shared_bytes, args_bytes;
+    uint32_t threads, shared_bytes, args_bytes, rows, columns, in_flight;
 };
 
 struct Function {
@@ -237,7 +237,7 @@ Result cuModuleUnload(void*) { return SUCCESS; }
 Result cuModuleGetGlobal_v2(char** start, size_t* bytes, void*, const char* name) {
     const Call call;
     if (!(*start = static_cast<char*>(symbol(name)))) return NOT_FOUND;
-    return give(bytes, device_memory[*start] = 5 * sizeof(uint32_t));
+    return give(bytes, device_memory[*start] = sizeof(Geometry));
 }
 
 Result cuModuleGetFunction(Function** function, void*, const char* name) {

@@ -206,16 +206,16 @@ void collective(uint32_t mask, Collective instruction, void* operands) {
     run_next(&threads[self].stack);
 }
 
-void check_shared(const void* address) {
-    const uintptr_t offset = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(place.shared);
-    if (offset >= launch->shared_bytes) fault("access outside shared memory");
-    if (offset % 16 != 0) fault("misaligned access");
+void* shared_chunk(uint32_t address) {
+    if (address >= launch->shared_bytes) fault("access outside shared memory");
+    if (address % 16 != 0) fault("misaligned access");
+    return static_cast<char*>(place.shared) + address;
 }
 
 // The destination holds NaN from the start of a copy until its wait, so that reading it too early and refilling it
 // too early both show.
-void start_copy(void* to, const void* from) {
-    check_shared(to);
+void start_copy(uint32_t address, const void* from) {
+    void* to = shared_chunk(address);
     if (reinterpret_cast<uintptr_t>(from) % 16 != 0) fault("misaligned access");
     std::memset(to, NAN_BYTE, 16);
     Thread& thread = threads[place.thread.x];

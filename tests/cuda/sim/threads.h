@@ -39,19 +39,19 @@ using Collective = void (*)(void* const* lanes);
 void collective(uint32_t mask, Collective instruction, void* operands);
 
 // A null source gives zeros.
-void start_copy(void* to, const void* from);
+void start_copy(uint32_t to, const void* from);
 void commit_copies();
 void wait_copies(uint32_t pending);
 
-// Faults unless 16 bytes at `address` are aligned and in the block's shared memory.
-void check_shared(const void* address);
+// The 16 bytes at `address` in the block's shared memory. It faults unless they are aligned and inside.
+void* shared_chunk(uint32_t address);
 
 struct Shuffle {
     uint64_t given, taken;
     uint32_t distance;
 };
 struct MatrixLoad {
-    const void* row;
+    uint32_t row;
     uint32_t* registers;
     uint32_t count;
 };

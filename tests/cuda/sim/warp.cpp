@@ -37,8 +37,7 @@ void load(void* const* lanes) {
     const uint32_t count = operands<MatrixLoad>(lanes, 0).count;
     uint16_t rows[WARP * 8];
     for (uint32_t lane = 0; lane < 8 * count; ++lane) {
-        check_shared(operands<MatrixLoad>(lanes, lane).row);
-        std::memcpy(rows + 8 * lane, operands<MatrixLoad>(lanes, lane).row, 16);
+        std::memcpy(rows + 8 * lane, shared_chunk(operands<MatrixLoad>(lanes, lane).row), 16);
     }
     for (uint32_t lane = 0; lane < WARP; ++lane) {
         uint32_t* registers = operands<MatrixLoad>(lanes, lane).registers;

@@ -1,0 +1,129 @@
+"""Inspects compiled kernels with cuobjdump: nothing that could change a bit, and the instructions that they are for.
+
+    python3 scripts/cuda_scan.py FATBIN            # lists what is wrong, and exits 1 if anything is
+    python3 scripts/cuda_scan.py FATBIN --table    # prints the table of docs/gpu.md
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+TARGETS = ("sm_80", "sm_89", "sm_90a")
+HOPPER = "sm_90a"
+
+FORBIDDEN_PTX = {
+    "an approximate instruction": r"\b\w+\.(approx|full)\b\S*",
+    "an instruction that flushes subnormals": r"\S*\.ftz\b\S*",
+    "a float atomic": r"\b(atom|red)\.\S*\.(b?f16|b?f16x2|f32|f64)\b",
+    # Without a rounding mode, ptxas is free to fuse these.
+    "arithmetic that may be contracted": r"\b(add|sub|mul|mad)\.f(32|64)\b",
+}
+# Correctly rounded division and square root are built from MUFU.RCP and MUFU.RSQ, so those two are judged in the PTX.
+FORBIDDEN_SASS = {
+    "local memory": r"\b(LDL|STL)\b\S*",
+    "an approximate instruction": r"\bMUFU\.(EX2|LG2|SIN|COS|TANH|SQRT)\b",
+}
+
+WIDE_LOAD, ASYNC_COPY, MMA = r"LDG\.E\S*\.128", r"LDGSTS\S*\.128", r"HMMA\.16816\.F32\.BF16"
+# Kernels by name, and what each must hold.
+REQUIRED_SASS = {
+    r"matmul_hopper.*": [MMA, r"LDSM\.16\.M88\.4", ASYNC_COPY, r"STG\.E\.128"],
+    r"(prefill|decode)_hopper.*": [MMA, r"LDSM\.16\.M88\.4", r"LDSM\.16\.MT88\.4", ASYNC_COPY, "SHFL"],
+    r"matmul_(bf16|f32)_.*": [WIDE_LOAD, "FFMA", r"LDS\.128", r"STG\.E\.128"],
+    r"(prefill|decode)_(bf16|f32)": [ASYNC_COPY, r"LDS\.128", "FFMA", "SHFL"],
+    r"sum_.*|best_of_parts|.*_norm|sample|route": [WIDE_LOAD, "SHFL"],
+    r"softmax|activate|copy_rows|embed|mix_experts": [WIDE_LOAD, r"STG\.E\.128"],
+}
+
+# One H100 multiprocessor. Registers are given out by the warp, in units, from four separate files.
+WARP, MOST_WARPS, MOST_BLOCKS = 32, 64, 32
+REGISTER_FILES, REGISTERS_IN_FILE, REGISTER_UNIT = 4, 16384, 256
+SHARED_BYTES, RESERVED_SHARED_BYTES = 228 * 1024, 1024
+
+
+@dataclass
+class Module:
+    """A fatbin, as cuobjdump shows it."""
+
+    path: Path
+
+    def dump(self, option: str, target: str) -> str:
+        command = ["cuobjdump", option, "--gpu-architecture", target, str(self.path)]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    def ptx(self, target: str) -> dict[str, str]:
+        return by_name(r"\.entry (\w+)", self.dump("--dump-ptx", target))
+
+    def sass(self, target: str) -> dict[str, str]:
+        return by_name(r"Function : (\w+)", self.dump("--dump-sass", target))
+
+
+def by_name(heading: str, text: str) -> dict[str, str]:
+    """Cuts `text` at each heading. What comes before the first is kept too, since it may hold functions."""
+    first, *rest = re.split(heading, text)
+    return {"(before the kernels)": first} | dict(zip(rest[::2], rest[1::2], strict=True))
+
+
+def forbidden(rules: dict[str, str], target: str, kernels: dict[str, str]) -> Iterator[str]:
+    for name, code in kernels.items():
+        for what, pattern in rules.items():
+            if found := re.search(pattern, code):
+                yield f"{name} ({target}) has {what}: {found[0]}"
+
+
+def problems(module: Module) -> Iterator[str]:
+    for target in ("sm_80", HOPPER):
+        kernels = module.ptx(target)
+        if len(kernels) == 1:
+            yield f"there is no PTX for {target}"
+        yield from forbidden(FORBIDDEN_PTX, f"{target} PTX", kernels)
+    for target in TARGETS:
+        kernels = module.sass(target)
+        if len(kernels) == 1:
+            yield f"there is no machine code for {target}"
+        yield from forbidden(FORBIDDEN_SASS, target, kernels)
+        for name, code in kernels.items():
+            if "HMMA" in code and name != "probe" and not ("hopper" in name and target == HOPPER):
+                yield f"{name} ({target}) uses tensor cores outside the hopper profile"
+            for names, patterns in REQUIRED_SASS.items():
+                if re.fullmatch(names, name):
+                    yield from (f"{name} ({target}) lacks {p}" for p in patterns if not re.search(p, code))
+
+
+def resident_blocks(threads: int, registers: int, shared_bytes: int) -> int:
+    warps = threads // WARP
+    registers_of_warp = -(-registers * WARP // REGISTER_UNIT) * REGISTER_UNIT
+    by_registers = REGISTER_FILES * (REGISTERS_IN_FILE // registers_of_warp) // warps
+    return min(MOST_BLOCKS, MOST_WARPS // warps, by_registers, SHARED_BYTES // (shared_bytes + RESERVED_SHARED_BYTES))
+
+
+def table(module: Module) -> Iterator[str]:
+    registers = dict(re.findall(r"Function (\w+):\s+REG:(\d+)", module.dump("--dump-resource-usage", HOPPER)))
+    yield "| Kernel | Threads | Registers | Shared KiB | Blocks | Occupancy | KiB in flight |"
+    yield "|---|--:|--:|--:|--:|--:|--:|"
+    for name, initialiser in re.findall(r"(\w+)_geometry\[\d+\] = \{(.*?)\}", module.dump("--dump-ptx", HOPPER)):
+        geometry = bytes(map(int, initialiser.split(",")))
+        threads, shared, _, _, _, in_flight = (int.from_bytes(geometry[i : i + 4], "little") for i in range(0, 24, 4))
+        blocks = resident_blocks(threads, int(registers[name]), shared)
+        occupancy = f"{blocks * threads / WARP / MOST_WARPS:.0%}"
+        cells = [threads, registers[name], round(shared / 1024), blocks, occupancy, blocks * in_flight // 1024 or ""]
+        yield f"| `{name}` | {' | '.join(map(str, cells))} |"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("fatbin", type=Path)
+    parser.add_argument("--table", action="store_true")
+    args = parser.parse_args()
+    lines = list((table if args.table else problems)(Module(args.fatbin)))
+    for line in lines:
+        print(line)
+    return 1 if lines and not args.table else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,113 @@
+//! Faults planted in a copy of the real kernels, each of which the simulator or the table must catch.
+
+use std::fs;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::simulated;
+use crate::{exits, refuses, text};
+
+const DIVERGED: i32 = 1;
+const FAULTED: i32 = 70;
+
+struct Planted(TempDir);
+
+impl Planted {
+    /// The kernels, with the last `right` in `file` replaced by `wrong`.
+    fn new(file: &str, right: &str, wrong: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap().map(Result::unwrap) {
+            fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+        }
+        let source = fs::read_to_string(folder.path().join(file)).unwrap();
+        let (before, after) = source.rsplit_once(right).unwrap_or_else(|| panic!("{file} no longer has {right}"));
+        fs::write(folder.path().join(file), [before, wrong, after].concat()).unwrap();
+        Self(folder)
+    }
+
+    fn samebits(&self, words: &str) -> Command {
+        let mut command = simulated(words);
+        command.env("CUDA_SIM_KERNELS", self.0.path());
+        command
+    }
+
+    #[track_caller]
+    fn is_caught(&self, doctor_flags: &str, status: i32, message: &str) {
+        let output = exits(&mut self.samebits(&format!("doctor --device cuda {doctor_flags}")), status);
+        let said = text(&[output.stdout, output.stderr].concat());
+        assert!(said.contains(message), "{said}");
+    }
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn a_missing_barrier_is_caught() {
+    let planted = Planted::new("matmul_hopper.cu", "__syncthreads();\n        tile.finish", "tile.finish");
+    planted.is_caught("--quick --numerics hopper", DIVERGED, "differs from the reference in matmul");
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn a_race_that_one_schedule_hides_is_caught_by_another() {
+    // Thread 0 finds the bin, and the others read it without waiting.
+    let planted = Planted::new(
+        "sample.cu",
+        "__syncthreads();\n        return found;",
+        "const Found f = found; __syncthreads(); return f;",
+    );
+    let doctor = || planted.samebits("doctor --device cuda --quick --numerics portable --op read_out");
+    exits(doctor().env("CUDA_SIM_SCHEDULE", "forward"), 0);
+    let status = doctor().env("CUDA_SIM_SCHEDULE", "reverse").output().unwrap().status.code().unwrap();
+    assert!([DIVERGED, FAULTED].contains(&status), "{status}");
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn a_copy_that_is_not_waited_for_is_caught() {
+    let planted = Planted::new("matmul_hopper.cu", "wait_copies<STAGES - 2>", "wait_copies<STAGES - 1>");
+    planted.is_caught("--quick --numerics hopper", DIVERGED, "differs from the reference in matmul");
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn an_overrun_is_caught() {
+    let planted = Planted::new("rope.cu", "args.out.store(row, first,", "args.out.store(row + 3, first,");
+    planted.is_caught("--quick", FAULTED, "access outside any allocation");
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn a_misaligned_load_is_caught() {
+    let planted = Planted::new("softmax.cu", "args.x.row(row) + col", "args.x.row(row) + col + 1");
+    planted.is_caught("--quick", FAULTED, "misaligned access");
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn a_divergent_shuffle_is_caught() {
+    let planted = Planted::new("reduce.cu", "total += across(", "if (lane_id() < 16) total += across(");
+    planted.is_caught("--op reduce", FAULTED, "deadlock");
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn zero_times_a_value_that_is_not_finite_is_caught() {
+    let planted = Planted::new("attention.cu", ", value[j] = 0.0f;", ";");
+    planted.is_caught("--op attend --numerics portable", DIVERGED, "values: Special");
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn an_instruction_with_another_layout_is_named() {
+    let planted = Planted::new("probe.cu", "load_matrices_transposed(", "load_matrices(");
+    planted.is_caught("--op ptx", DIVERGED, "ldmatrix.x4.trans gives lane 0");
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn a_gpu_that_rounds_in_another_order_is_refused() {
+    let planted = Planted::new("norm.cu", "scaled * gain.at[i];", "v.at[i] * (scale * gain.at[i]);");
+    let mut generate = planted.samebits("generate --device cuda --model random:tiny --prompt a");
+    refuses(&mut generate, "differs from the reference in norm");
+}

@@ -1,0 +1,49 @@
+//! The table of cases, under every schedule.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use super::{simulated, trace};
+use crate::json;
+
+fn kernels_in_the_sources() -> BTreeSet<String> {
+    let files = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap();
+    let sources: String = files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect();
+    sources.lines().filter_map(|line| Some(line.strip_prefix("KERNEL(")?.split_once(',')?.0.into())).collect()
+}
+
+fn every_kernel_equals_the_reference(schedule: &str) {
+    let trace = trace(simulated("doctor --device cuda").env("CUDA_SIM_SCHEDULE", schedule));
+    let launched: BTreeSet<String> =
+        trace.lines().filter_map(|line| Some(line.strip_prefix("launch ")?.into())).collect();
+    assert_eq!(launched, kernels_in_the_sources());
+    assert!(trace.contains("replay"));
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn every_kernel_equals_the_reference_with_threads_in_order() {
+    every_kernel_equals_the_reference("forward");
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn every_kernel_equals_the_reference_with_threads_reversed() {
+    every_kernel_equals_the_reference("reverse");
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn every_kernel_equals_the_reference_with_threads_shuffled() {
+    every_kernel_equals_the_reference("shuffled");
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn the_portable_kernels_fit_the_gpu_with_the_least_shared_memory() {
+    let report =
+        json(simulated("doctor --device cuda --op matmul,attend,read_out").env("CUDA_SIM_GPU", "ada")).remove(0);
+    let [portable, hopper] = &report["back_ends"].as_array().unwrap()[..] else { panic!("{report}") };
+    assert!(portable["cases"].as_u64().unwrap() > 100, "{portable}");
+    assert!(hopper["unavailable"].as_str().unwrap().contains("compute capability 8.9"), "{hopper}");
+}

@@ -1,0 +1,26 @@
+//! The real host code and kernel sources on the simulator.
+
+mod commands;
+mod faults;
+mod kernels;
+mod library;
+
+use std::process::Command;
+
+use crate::{BINARY, command, exits, text};
+
+const SIMULATOR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/cuda-sim");
+
+/// `samebits` with the arguments in `words`, on the simulator.
+fn simulated(words: &str) -> Command {
+    let mut command = command(SIMULATOR, "");
+    command.arg(BINARY).args(words.split_whitespace());
+    command
+}
+
+/// What a command that must succeed asks of the driver, one event to a line.
+fn trace(command: &mut Command) -> String {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    exits(command.env("CUDA_SIM_TRACE", file.path()), 0);
+    text(&std::fs::read(file.path()).unwrap())
+}
