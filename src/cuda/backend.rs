@@ -36,11 +36,11 @@ impl Backend for Cuda {
     }
 
     fn start_timer(&mut self) -> Result<()> {
-        self.stream.start_timer()
+        self.start_clock()
     }
 
     fn stop_timer(&mut self) -> Result<Option<Duration>> {
-        self.stream.stop_timer()
+        self.stop_clock()
     }
 
     fn begin_repeat(&mut self, key: u64) -> Result<Repeated> {

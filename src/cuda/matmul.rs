@@ -76,12 +76,16 @@ impl Cuda {
         if self.numerics == Numerics::Portable {
             let [one, four, eight, medium, large] =
                 if weights.operand == Operand::Bf16 { PORTABLE_BF16 } else { PORTABLE_F32 };
+            // A square tile pays only if it is more than half full and leaves few multiprocessors idle.
+            for tile in [self.tile(large, false)?, self.tile(medium, false)?] {
+                if tile.rows < 2 * rows && 4 * blocks(tile) >= 3 * multiprocessors {
+                    return Ok(tile);
+                }
+            }
             return match rows {
                 0..=1 => self.tile(one, true),
                 2..=4 => self.tile(four, true),
-                5..=32 => self.tile(eight, true),
-                _ if rows > 64 && blocks(self.tile(large, false)?) >= multiprocessors => self.tile(large, false),
-                _ => self.tile(medium, false),
+                _ => self.tile(eight, true),
             };
         }
         if self.order.segment != Order::UNCUT {

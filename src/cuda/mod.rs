@@ -15,6 +15,7 @@ mod reduce;
 mod rows;
 mod sample;
 mod stream;
+mod timer;
 mod view;
 mod weights;
 
@@ -28,6 +29,7 @@ use graphs::Graphs;
 pub(crate) use module::BUILT;
 use module::{Kernel, Module};
 use stream::Stream;
+use timer::Timer;
 
 use crate::numerics::{Numerics, Order};
 use crate::{Error, Result};
@@ -42,6 +44,8 @@ pub(crate) struct Cuda {
     graphs: Graphs,
     /// Working memory of the op that is running.
     scratch: Growing,
+    timer: Option<Timer>,
+    /// Dropping it waits for the kernels, so it comes before their module.
     stream: Stream,
     module: Module,
     context: Arc<Context>,
@@ -74,6 +78,7 @@ impl Cuda {
             multiprocessors: gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             graphs: Graphs::default(),
             scratch: Growing::default(),
+            timer: None,
             module: Module::load(&context)?,
             stream: Stream::new(&context)?,
             context,

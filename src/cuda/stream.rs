@@ -1,11 +1,10 @@
-//! The one stream: copies, launches and timing, in order.
+//! The one stream: copies and launches, in order.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use cudarc::driver::{result, sys};
 
-use super::driver::{Address, Buffer, Context, Handle, Pinned, with_headroom};
+use super::driver::{Address, Context, Handle, Pinned, with_headroom};
 use super::module::Kernel;
 use super::narrow;
 use crate::Result;
@@ -18,7 +17,6 @@ pub struct Stream {
     outbox: Pinned,
     outbox_used: usize,
     inbox: Pinned,
-    timer: Option<Timer>,
     pub context: Arc<Context>,
 }
 
@@ -28,7 +26,6 @@ impl Stream {
             outbox: Pinned::new(context, OUTBOX_BYTES)?,
             outbox_used: 0,
             inbox: Pinned::new(context, with_headroom(0))?,
-            timer: None,
             raw: Handle(context.call(|| result::stream::create(result::stream::StreamKind::NonBlocking))?),
             context: context.clone(),
         })
@@ -107,24 +104,6 @@ impl Stream {
         }
         Ok(())
     }
-
-    /// Evicts L2 and marks the time. The eviction also keeps the GPU busy while the host issues what is to be timed.
-    pub fn start_timer(&mut self) -> Result<()> {
-        let timer = self.timer.take().map_or_else(|| Timer::new(&self.context), Ok)?;
-        self.fill(timer.eviction.address, 0, timer.eviction.bytes)?;
-        self.timer.insert(timer).start.record(self.raw)
-    }
-
-    /// The GPU's time since `start_timer`.
-    pub fn stop_timer(&mut self) -> Result<Option<Duration>> {
-        let Some(Timer { start, stop, .. }) = &self.timer else { return Ok(None) };
-        stop.record(self.raw)?;
-        let (start, stop) = (start.raw.0, stop.raw.0);
-        self.synchronize()?;
-        // SAFETY: both events are ours, and have happened.
-        let milliseconds = self.context.call(|| unsafe { result::event::elapsed(start, stop) })?;
-        Ok(Some(Duration::from_secs_f32(milliseconds.max(0.0) / 1000.0)))
-    }
 }
 
 impl Drop for Stream {
@@ -132,43 +111,5 @@ impl Drop for Stream {
         let _ = self.synchronize();
         // SAFETY: the stream is ours.
         self.context.clean_up(|| unsafe { result::stream::destroy(self.raw.0) });
-    }
-}
-
-struct Timer {
-    eviction: Buffer,
-    start: Event,
-    stop: Event,
-}
-
-impl Timer {
-    fn new(context: &Arc<Context>) -> Result<Self> {
-        let cache = context.gpu.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?;
-        let eviction = Buffer::new(context, 5 * cache, "timing the GPU")?;
-        Ok(Self { eviction, start: Event::new(context)?, stop: Event::new(context)? })
-    }
-}
-
-struct Event {
-    raw: Handle<sys::CUevent>,
-    context: Arc<Context>,
-}
-
-impl Event {
-    fn new(context: &Arc<Context>) -> Result<Self> {
-        let raw = Handle(context.call(|| result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT))?);
-        Ok(Self { raw, context: context.clone() })
-    }
-
-    fn record(&self, stream: Handle<sys::CUstream>) -> Result<()> {
-        // SAFETY: the event is ours, and the stream outlives its timer.
-        Ok(self.context.call(|| unsafe { result::event::record(self.raw.0, stream.0) })?)
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours.
-        self.context.clean_up(|| unsafe { result::event::destroy(self.raw.0) });
     }
 }

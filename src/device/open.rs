@@ -3,8 +3,9 @@
 use std::{fmt, str::FromStr};
 
 use super::{Device, Isa, cases};
+#[cfg(feature = "cuda")]
+use crate::cuda::{self, Cuda};
 use crate::numerics::Numerics;
-use crate::ops::Backend;
 use crate::{Error, Result, cpu};
 
 const MAX_THREADS: usize = 1024;
@@ -87,31 +88,60 @@ impl Device {
         options.check()?;
         let DeviceOptions { target, isa, threads, numerics } = options;
         let gpu = match (target, isa) {
-            (Target::Cuda(ordinal), _) => Some(open_gpu(ordinal, numerics)?),
-            (Target::Auto, None) if KERNELS_BUILT => open_gpu(0, numerics).ok(),
+            (Target::Cuda(ordinal), _) => Some(Gpu::open(ordinal, numerics)?),
+            (Target::Auto, None) if Gpu::KERNELS_BUILT => Gpu::open(0, numerics).ok(),
             (Target::Auto | Target::Cpu, _) => None,
         };
-        let Some(gpu) = gpu else { return Ok(Self::new(cpu::open(isa, threads, numerics)?, numerics)) };
-        let mut gpu = Self::new(gpu, numerics);
+        let Some(Gpu { mut device, mut largest_tiles }) = gpu else {
+            return Ok(Self::new(cpu::open(isa, threads, numerics)?, numerics));
+        };
         let refuse = |error| Error::Device(format!("the GPU failed its check, so use --device cpu: {error}"));
-        cases::quick_check(&mut gpu).map_err(refuse)?;
-        Ok(gpu)
+        cases::quick_check_both(&mut device, Some(&mut largest_tiles)).map_err(refuse)?;
+        Ok(device)
     }
 }
 
-#[cfg(feature = "cuda")]
-const KERNELS_BUILT: bool = crate::cuda::BUILT;
-#[cfg(not(feature = "cuda"))]
-const KERNELS_BUILT: bool = false;
+/// A GPU that has not been checked yet.
+pub(super) struct Gpu {
+    pub device: Device,
+    /// The GPU again, choosing for small shapes the tiles that it otherwise keeps for large ones.
+    pub largest_tiles: Device,
+}
 
 #[cfg(feature = "cuda")]
-fn open_gpu(ordinal: usize, numerics: Numerics) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(crate::cuda::Cuda::open(ordinal, numerics)?))
+impl Gpu {
+    const KERNELS_BUILT: bool = cuda::BUILT;
+
+    pub fn count() -> usize {
+        cuda::count().unwrap_or(0)
+    }
+
+    pub fn open(ordinal: usize, numerics: Numerics) -> Result<Self> {
+        let (open, device) = (|| Cuda::open(ordinal, numerics), |cuda| Device::new(Box::new(cuda), numerics));
+        Ok(Self { device: device(open()?), largest_tiles: device(open()?.with_largest_tiles()) })
+    }
+
+    /// For each inline instruction, what it gets wrong, if anything.
+    pub fn probe(ordinal: usize) -> Result<Vec<Option<String>>> {
+        Cuda::open(ordinal, Numerics::Portable)?.probe()
+    }
 }
 
 #[cfg(not(feature = "cuda"))]
-fn open_gpu(_: usize, _: Numerics) -> Result<Box<dyn Backend>> {
-    Err(Error::Device("this build has no CUDA back end: build it with the feature `cuda`".into()))
+impl Gpu {
+    const KERNELS_BUILT: bool = false;
+
+    pub fn count() -> usize {
+        0
+    }
+
+    pub fn open(_: usize, _: Numerics) -> Result<Self> {
+        Err(Error::Device("this build has no CUDA back end: build it with the feature `cuda`".into()))
+    }
+
+    pub fn probe(_: usize) -> Result<Vec<Option<String>>> {
+        Ok(Vec::new())
+    }
 }
 
 pub(super) fn checked_threads(threads: usize) -> Result<usize> {

@@ -64,7 +64,13 @@ pub fn cases(operand: Operand) -> Vec<Case> {
     ];
     let case =
         |setup: Setup| Case::new("attend", format!("{setup:?}"), move |device, random| setup.run(device, random));
-    setups.into_iter().map(case).chain([case(short).quick_if(true)]).collect()
+    let quick = [
+        short,
+        Setup { head_dim: 128, norms: true, steps: &[&[9], &[1]], ..short },
+        Setup { head_dim: 256, steps: &[&[9], &[1]], ..short },
+        Setup { heads: 1, head_dim: 2, window: Some(4), steps: &[&[512], &[1]], ..short },
+    ];
+    setups.into_iter().map(case).chain(quick.map(|setup| case(setup).quick_if(true))).collect()
 }
 
 impl Setup {

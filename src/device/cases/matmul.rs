@@ -91,8 +91,14 @@ pub fn cases(operand: Operand) -> Vec<Case> {
             cases.push(embed(rows, layer, false));
         }
     }
+    for (rows, outputs) in [(1, 40), (13, 40), (20, 30), (20, 60), (65, 70), (65, 130)] {
+        let layer = layer(outputs, 70, Values::Normal, false);
+        cases.push(matmul(rows, layer, Epilogue::Store, Format::Plain, false).quick_if(true));
+    }
     for rows in [1, 4, 5, 16, 17] {
-        cases.push(matmul(rows, layer(40, 600, Values::Normal, true), Epilogue::Add, Format::Plain, true));
+        cases.push(
+            matmul(rows, layer(40, 600, Values::Normal, true), Epilogue::Add, Format::Plain, true).quick_if(rows == 1),
+        );
     }
     for (rows, count, top_k, hidden) in
         [(0, 2, 1, 8), (1, 8, 2, 40), (3, 1, 1, 0), (5, 4, 4, 17), (70, 5, 2, 260), (9, 130, 8, 8)]

@@ -27,7 +27,7 @@ pub struct Case {
     pub op: &'static str,
     /// Its shapes and settings.
     pub name: String,
-    /// Whether it is among the few small cases that together reach every op.
+    /// Whether it is among the few small cases that together reach every op, and every kernel of a GPU.
     pub quick: bool,
     run: Box<Run>,
 }
@@ -45,6 +45,11 @@ impl Case {
 
     fn quick_if(self, quick: bool) -> Self {
         Self { quick, ..self }
+    }
+
+    /// Whether a GPU chooses this op's tiles by its number of multiprocessors.
+    fn is_tiled(&self) -> bool {
+        ["matmul", "experts", "tensor_core"].contains(&self.op)
     }
 
     /// The bits of everything that the op returns on `device`.
@@ -89,9 +94,17 @@ pub fn all(numerics: Numerics) -> Vec<Case> {
 
 /// Checks `device` on the quick cases.
 pub fn quick_check(device: &mut Device) -> Result<()> {
+    quick_check_both(device, None)
+}
+
+/// Also checks a GPU's `largest_tiles`, so that every kernel that a model can reach has run.
+pub(super) fn quick_check_both(device: &mut Device, mut largest_tiles: Option<&mut Device>) -> Result<()> {
     let mut reference = Device::reference(device.numerics())?;
-    let mut cases = all(device.numerics()).into_iter().filter(|case| case.quick);
-    cases.try_for_each(|case| case.check(device, &case.run(&mut reference)?))
+    all(device.numerics()).into_iter().filter(|case| case.quick).try_for_each(|case| {
+        let expected = case.run(&mut reference)?;
+        case.check(device, &expected)?;
+        largest_tiles.iter_mut().filter(|_| case.is_tiled()).try_for_each(|device| case.check(device, &expected))
+    })
 }
 
 fn bits(device: &mut Device, x: &Tensor) -> Result<Vec<u32>> {

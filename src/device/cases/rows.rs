@@ -59,7 +59,8 @@ pub fn cases() -> Vec<Case> {
     let ops = inputs.into_iter().flat_map(|input| [reductions(input), maps(input), copies(input)]);
     // On a GPU this row has more parts than one warp joins.
     let longest = reductions(Input(Shape::new(1, 2_200_003), Values::Wide));
-    ops.flatten().chain(longest).chain(ropes()).collect()
+    let in_parts = reductions(Input(Shape::new(1, 16_385), Values::Normal)).into_iter().map(|case| case.quick_if(true));
+    ops.flatten().chain(longest).chain(in_parts).chain(ropes()).collect()
 }
 
 fn reductions(input: Input) -> Vec<Case> {

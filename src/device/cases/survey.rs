@@ -1,12 +1,11 @@
 //! Running the table on every back end of this machine, as `samebits doctor` does.
 
 use super::Case;
+use crate::device::open::Gpu;
 use crate::{Device, DeviceOptions, Error, Isa, Numerics, Result, Target};
 
 /// The op under which a GPU checks each of its inline instructions alone.
 const PTX: &str = "ptx";
-/// The ops for which a GPU chooses tiles by its number of multiprocessors.
-const TILED: [&str; 3] = ["matmul", "experts", "tensor_core"];
 
 /// What to check. The default is every case, on every back end, in every profile.
 #[derive(Clone, Debug, Default)]
@@ -46,7 +45,6 @@ pub struct Finding {
 struct Subject {
     finding: Finding,
     device: Option<Device>,
-    /// A GPU again, choosing for small shapes the tiles that it otherwise keeps for large ones.
     largest_tiles: Option<Device>,
 }
 
@@ -109,14 +107,28 @@ impl Survey {
             (Target::Cuda(ordinal), _) => (Vec::new(), vec![ordinal]),
             (_, Some(isa)) => (vec![isa], Vec::new()),
             (Target::Cpu, None) => (available, Vec::new()),
-            (Target::Auto, None) => (available, (0..gpu::count().max(1)).collect()),
+            (Target::Auto, None) => (available, (0..Gpu::count().max(1)).collect()),
         };
         let cpu = |isa| {
             let options = self.options(Target::Cpu, Some(isa), numerics);
             Subject::new(options, Device::open(options))
         };
-        let gpu = |ordinal| gpu::subject(ordinal, numerics, self.wants(PTX));
-        isas.into_iter().map(cpu).chain(gpus.into_iter().map(gpu)).collect()
+        isas.into_iter().map(cpu).chain(gpus.into_iter().map(|ordinal| self.gpu(ordinal, numerics))).collect()
+    }
+
+    /// A GPU is opened without the quick check, so that every failure is listed.
+    fn gpu(&self, ordinal: usize, numerics: Numerics) -> Subject {
+        let options = self.options(Target::Cuda(ordinal), None, numerics);
+        let mut subject = match Gpu::open(ordinal, numerics) {
+            Ok(gpu) => Subject { largest_tiles: Some(gpu.largest_tiles), ..Subject::new(options, Ok(gpu.device)) },
+            Err(error) => return Subject::new(options, Err(error)),
+        };
+        if self.wants(PTX) {
+            let probes = Gpu::probe(ordinal).unwrap_or_else(|error| vec![Some(error.to_string())]);
+            subject.finding.cases = probes.len();
+            subject.finding.failures = probes.into_iter().flatten().collect();
+        }
+        subject
     }
 }
 
@@ -128,49 +140,9 @@ impl Subject {
     }
 
     fn check(&mut self, case: &Case, expected: &[u32]) {
-        for device in self.device.iter_mut().chain(self.largest_tiles.iter_mut().filter(|_| TILED.contains(&case.op))) {
+        for device in self.device.iter_mut().chain(self.largest_tiles.iter_mut().filter(|_| case.is_tiled())) {
             self.finding.cases += 1;
             self.finding.failures.extend(case.check(device, expected).err().map(|error| error.to_string()));
         }
-    }
-}
-
-#[cfg(feature = "cuda")]
-mod gpu {
-    use super::*;
-    use crate::cuda::{self, Cuda};
-
-    pub fn count() -> usize {
-        cuda::count().unwrap_or(0)
-    }
-
-    /// Opens a GPU without the quick check, so that every failure is listed.
-    pub fn subject(ordinal: usize, numerics: Numerics, probe: bool) -> Subject {
-        let device = |cuda| Device::new(Box::new(cuda), numerics);
-        let options = DeviceOptions { target: Target::Cuda(ordinal), numerics, ..DeviceOptions::default() };
-        let open = || Ok((Cuda::open(ordinal, numerics)?, Cuda::open(ordinal, numerics)?.with_largest_tiles()));
-        let (mut cuda, largest_tiles) = match open() {
-            Ok(pair) => pair,
-            Err(error) => return Subject::new(options, Err(error)),
-        };
-        let probes =
-            if probe { cuda.probe().unwrap_or_else(|error| vec![Some(error.to_string())]) } else { Vec::new() };
-        let Subject { finding, device: ordinary, .. } = Subject::new(options, Ok(device(cuda)));
-        let finding = Finding { cases: probes.len(), failures: probes.into_iter().flatten().collect(), ..finding };
-        Subject { finding, device: ordinary, largest_tiles: Some(device(largest_tiles)) }
-    }
-}
-
-#[cfg(not(feature = "cuda"))]
-mod gpu {
-    use super::*;
-
-    pub fn count() -> usize {
-        0
-    }
-
-    pub fn subject(ordinal: usize, numerics: Numerics, _: bool) -> Subject {
-        let options = DeviceOptions { target: Target::Cuda(ordinal), numerics, ..DeviceOptions::default() };
-        Subject::new(options, Device::open(options))
     }
 }

@@ -176,7 +176,7 @@ Result cuDeviceGetName(char* name, int length, int) {
 }
 
 Result cuDeviceGetAttribute(int* value, int attribute, int) {
-    const std::map<int, int> known = {{16, gpu->multiprocessors}, {38, 1 << 20}, {75, gpu->major}, {76, gpu->minor}};
+    const std::map<int, int> known = {{16, gpu->multiprocessors}, {38, 1 << 14}, {75, gpu->major}, {76, gpu->minor}};
     if (!known.count(attribute)) fault("device attribute %d is not simulated", attribute);
     return give(value, known.at(attribute));
 }

@@ -16,6 +16,7 @@
 #include <numeric>
 #include <random>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "memory.h"
@@ -153,14 +154,16 @@ bool catch_signals() {
 
 }  // namespace
 
+// This may run on a small signal stack, which printing to stderr would overflow.
 void fault(const char* format, ...) {
-    std::fprintf(stderr, "cuda-sim: ");
-    if (launch) std::fprintf(stderr, "%s, block %u, thread %u: ", launch->name, place.block.x, place.thread.x);
+    static char where[200], what[400], line[sizeof where + sizeof what + 16];
+    if (launch)
+        std::snprintf(where, sizeof where, "%s, block %u, thread %u: ", launch->name, place.block.x, place.thread.x);
     va_list values;
     va_start(values, format);
-    std::vfprintf(stderr, format, values);
+    std::vsnprintf(what, sizeof what, format, values);
     va_end(values);
-    std::fprintf(stderr, "\n");
+    std::ignore = write(STDERR_FILENO, line, std::snprintf(line, sizeof line, "cuda-sim: %s%s\n", where, what));
     _exit(70);
 }
 

@@ -12,12 +12,20 @@ fn kernels_in_the_sources() -> BTreeSet<String> {
     sources.lines().filter_map(|line| Some(line.strip_prefix("KERNEL(")?.split_once(',')?.0.into())).collect()
 }
 
+fn launched(trace: &str) -> BTreeSet<String> {
+    trace.lines().filter_map(|line| Some(line.strip_prefix("launch ")?.into())).collect()
+}
+
 fn every_kernel_equals_the_reference(schedule: &str) {
     let trace = trace(simulated("doctor --device cuda").env("CUDA_SIM_SCHEDULE", schedule));
-    let launched: BTreeSet<String> =
-        trace.lines().filter_map(|line| Some(line.strip_prefix("launch ")?.into())).collect();
-    assert_eq!(launched, kernels_in_the_sources());
+    assert_eq!(launched(&trace), kernels_in_the_sources());
     assert!(trace.contains("replay"));
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn the_quick_cases_reach_every_kernel() {
+    assert_eq!(launched(&trace(&mut simulated("doctor --device cuda --quick"))), kernels_in_the_sources());
 }
 
 #[test]
