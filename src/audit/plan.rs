@@ -3,6 +3,8 @@
 //! A step costs about the same for 1 row as for 12, and a neighbour's rows prove nothing, so there are a few small
 //! waves, then large ones with few neighbours. Arrivals and departures take those through the sizes in between.
 
+use std::collections::BTreeMap;
+
 use crate::device::cases::Random;
 use crate::engine::Request;
 use crate::ops::{PAGE, Sampling};
@@ -32,11 +34,15 @@ const OPENING: [(usize, &[Twist]); 9] = [
     (33, &[Arrival, Chunks]),
 ];
 /// The twists of the large waves, in turn.
-const CYCLE: [&[Twist]; 4] =
-    [&[Arrival, Cache], &[Arrival, Chunks, Preemption], &[Arrival, Speculation], &[Arrival, Chunks, Cache, Preemption]];
+const CYCLE: [&[Twist]; 4] = [
+    &[Arrival, Cache],
+    &[Arrival, Chunks, Preemption],
+    &[Arrival, Threads, Speculation],
+    &[Arrival, Chunks, Cache, Preemption],
+];
 
-/// The steps at the start of a wave that run on other numbers of threads. One thread is slow for a large model.
-const THREADED_STEPS: usize = 12;
+/// The steps of a wave that run on other numbers of threads. They are few, since one thread is slow.
+const THREADED_STEPS: usize = 9;
 const LARGEST_CHUNK: usize = 2048;
 
 /// A request in a wave.
@@ -55,8 +61,8 @@ pub(super) struct Wave {
     pub members: Vec<Member>,
     /// The rows of prefill in each step, in a cycle.
     pub chunks: Vec<usize>,
-    /// The threads of the first steps.
-    pub threads: Vec<usize>,
+    /// The steps that don't use the usual number of threads, and what they use.
+    pub threads: BTreeMap<usize, usize>,
 }
 
 /// What a workload is made from. The same values give the same waves.
@@ -75,7 +81,7 @@ impl Plan<'_> {
     pub fn first_wave(&self) -> Wave {
         let request = Request { prefix_cache: false, speculation: false, ..self.request.clone() };
         let member = Member { request, arrival: 0, is_run: true, preempt_after: None };
-        Wave { members: vec![member], chunks: vec![LARGEST_CHUNK], threads: Vec::new() }
+        Wave { members: vec![member], chunks: vec![LARGEST_CHUNK], threads: BTreeMap::new() }
     }
 
     /// The other runs, given that the first one generated `length` tokens.
@@ -129,7 +135,8 @@ impl Plan<'_> {
             chunks[0] = 1;
         }
         let counts = [self.threads.div_ceil(2), (self.threads + 1).min(1024), 1].into_iter().cycle();
-        Wave { members, chunks, threads: counts.take(if has(Threads) { THREADED_STEPS } else { 0 }).collect() }
+        let steps = (0..).step_by(length.div_ceil(THREADED_STEPS)).take(if has(Threads) { THREADED_STEPS } else { 0 });
+        Wave { members, chunks, threads: steps.zip(counts).collect() }
     }
 
     /// Another prompt, with other settings. Identical neighbours would hide rows that are mixed up.

@@ -109,7 +109,7 @@ fn play(engine: &mut Engine, wave: &Wave, mut watch: impl FnMut(&[Part]) -> Cont
         }
         let chunk = wave.chunks[step % wave.chunks.len()];
         engine.set_limits(Limits { chunk, mixed_chunk: chunk, ..limits })?;
-        let threads = set_threads(engine, wave.threads.get(step).copied().unwrap_or(usual_threads))?;
+        let threads = set_threads(engine, wave.threads.get(&step).copied().unwrap_or(usual_threads))?;
         let events = engine.step()?;
 
         let batch: Vec<(usize, Slot)> = engine.last_batch().iter().map(|slot| (index_of[&slot.id], *slot)).collect();

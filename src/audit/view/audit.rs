@@ -94,7 +94,7 @@ impl Report {
             (None, None) => {}
         }
         let parting =
-            branch.map(|branch| format!(" Its text parts after {}.", counted(branch.characters, "character")));
+            branch.map(|branch| format!(" Its text branches off after {}.", counted(branch.characters, "character")));
         text + parting.as_deref().unwrap_or(" Its output was still the same.")
     }
 
@@ -190,7 +190,7 @@ fn request_blocks(subject: &Subject) -> Vec<Block> {
             counted(rest, "rarer output")
         )));
     }
-    blocks.push(facts(&subject.parameters));
+    blocks.extend([Block::heading(format!("Parameters for {}", subject.name)), facts(&subject.parameters)]);
     blocks
 }
 
@@ -199,7 +199,7 @@ fn output_block(Output { text, count, branch }: &Output) -> Block {
     let Some(branch) = branch else { return Block::quote(format!("{runs}, the first among them"), text) };
     let shared = branch.tokens.map_or(counted(branch.characters, "character"), |tokens| counted(tokens, "token"));
     Block::Quote {
-        caption: format!("{runs}; it parts from the first output after {shared}"),
+        caption: format!("{runs}; it branches from the first output after {shared}"),
         plain: text.chars().take(branch.characters).collect(),
         marked: text.chars().skip(branch.characters).collect(),
     }

@@ -67,10 +67,7 @@ impl SweepReport {
     /// One self-contained page.
     pub fn to_html(&self) -> String {
         let figure = |at: &TemperatureRuns| {
-            (
-                format!("{} of {}", at.distinct_answers, at.runs),
-                format!("answers distinct at temperature {}", at.temperature),
-            )
+            (format!("{} of {}", at.distinct_answers, at.runs), format!("distinct at temperature {}", at.temperature))
         };
         let mut blocks = vec![
             Block::paragraph(format!(
