@@ -12,6 +12,7 @@ use super::{Evidence, Findings, MAX_RUNS, Progress, Report, Setup, Subject, Unte
 use crate::Result;
 use crate::engine::{Completion, Engine, Request};
 use crate::model::Control;
+use crate::ops::PAGE;
 use crate::receipt::Job;
 
 const MAX_BATCH: usize = 4096;
@@ -134,7 +135,7 @@ impl Session<'_> {
             runs: audit.runs,
             max_batch: audit.max_batch,
             vocabulary: model.config().vocabulary,
-            context: model.config().context,
+            context: model.config().context.min(self.engine.counters().pages * PAGE),
             threads: model.device().threads(),
         };
         self.play(plan.first_wave())?;

@@ -72,6 +72,7 @@ pub(super) struct Plan<'a> {
     pub runs: usize,
     pub max_batch: usize,
     pub vocabulary: usize,
+    /// The longest sequence that the model and the cache take.
     pub context: usize,
     pub threads: usize,
 }

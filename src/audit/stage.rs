@@ -148,12 +148,12 @@ fn set_threads(engine: &mut Engine, threads: usize) -> Result<usize> {
     Ok(device.threads())
 }
 
-/// Notes the factors that each member had in one step. `batch` pairs a member's index with its slot.
+/// Notes the factors that each run had in one step. `batch` pairs a member's index with its slot.
 fn note(wave: &Wave, step: usize, batch: &[(usize, Slot)], other_threads: Option<usize>, parts: &mut [Part]) {
     let neighbours = batch.iter().map(|&(index, _)| &wave.members[index]).filter(|member| !member.is_run);
-    let neighbours: Vec<usize> = neighbours.map(|member| member.request.prompt.len()).collect();
+    let neighbours: BTreeSet<usize> = neighbours.map(|member| member.request.prompt.len()).collect();
     let under_way = batch.iter().any(|&(index, _)| !parts[index].appearances.is_empty());
-    for (place, &(index, slot)) in batch.iter().enumerate() {
+    for (place, &(index, slot)) in batch.iter().enumerate().filter(|(_, (index, _))| wave.members[*index].is_run) {
         let Part { completion, circumstances, appearances, .. } = &mut parts[index];
         let (prompt_len, known) = (wave.members[index].request.prompt.len(), slot.rows - slot.drafts);
         let is_chunk = slot.start < prompt_len && (slot.start > slot.cached || slot.start + known < prompt_len);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::setup::fields_of;
 use super::{Failure, Progress, Setup, check_count, token_text};
 use crate::Result;
-use crate::engine::{Engine, Request};
+use crate::engine::{Completion, Engine, Request};
 use crate::model::{Op, Probed};
 use crate::ops::{Sampler, Sampling};
 use crate::receipt::Job;
@@ -19,6 +19,8 @@ use crate::text::Prompt;
 
 const MAX_RUNS: usize = 100_000;
 const MAX_TEMPERATURES: usize = 100;
+/// The requests that are queued at once. Each holds a copy of the prompt.
+const QUEUED: usize = 4096;
 /// The first tokens that are followed through the sampler.
 const SHOWN: usize = 6;
 
@@ -158,15 +160,23 @@ impl Sweep {
             digests: false,
             ..self.job.request()
         };
-        let results = engine.complete_all((0..total).map(request), |done| progress(Progress { done, total }))?;
-        let mut results = results.into_iter();
-        for temperature in &mut report.temperatures {
-            let completions = results.by_ref().take(self.runs).collect::<Result<Vec<_>>>()?;
-            temperature.set_answers(completions.into_iter().filter(|run| run.finish.is_some()).map(|run| {
-                let logprob = run.steps.iter().map(|step| f64::from(step.logprob)).sum();
-                (run.text, Some(logprob))
-            }));
+        let mut answers = vec![Vec::new(); self.temperatures.len()];
+        let mut flow = ControlFlow::Continue(());
+        for start in (0..total).step_by(QUEUED) {
+            let results = engine.complete_all((start..total).take(QUEUED).map(request), |ended| {
+                flow = progress(Progress { done: start + ended, total });
+                flow
+            })?;
+            for (index, result) in (start..).zip(results) {
+                let Completion { text, steps, finish, .. } = result?;
+                let logprob = steps.iter().map(|step| f64::from(step.logprob)).sum();
+                answers[index / self.runs].extend(finish.map(|_| (text, Some(logprob))));
+            }
+            if flow.is_break() {
+                break;
+            }
         }
+        report.temperatures.iter_mut().zip(answers).for_each(|(at, answers)| at.set_answers(answers));
         Ok(report)
     }
 

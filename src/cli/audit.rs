@@ -10,7 +10,7 @@ use samebits::model::Control;
 use samebits::receipt::Settings;
 
 use self::study::StudyArgs;
-use super::output::{self, Status};
+use super::output::Status;
 
 /// Run one prompt many times in changing batches, and compare every logit
 ///

@@ -55,6 +55,16 @@ fn every_instruction_set_and_thread_count_gives_the_digest_of_generate() {
 }
 
 #[test]
+#[ignore = "downloads a model"]
+fn a_real_model_passes_an_audit_that_its_control_fails() {
+    let audit = ["audit", "--runs", "30", "--max-batch", "16", "--max-tokens", "24", "--json"];
+    let output = cargo_bin_cmd!().args(audit).assert().success();
+    let report: Value = serde_json::from_slice(&output.get_output().stdout).unwrap();
+    assert!(report["distinct_digests"] == 1 && report["control"]["distinct_digests"].as_u64() > Some(1), "{report}");
+    assert_eq!(report["control"]["first_divergence"]["operation"]["op"], "qkv");
+}
+
+#[test]
 #[cfg(unix)]
 fn a_reports_command_repeats_it_with_the_seed_that_was_drawn() {
     let request = ["--prompt=-it's $(here) `now`\n\"!\"", "--stop", "a b", "--ignore-eos", "--top-k", "5"];
