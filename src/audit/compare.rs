@@ -43,7 +43,7 @@ pub(crate) struct Circumstances {
     pub batch_size: usize,
     /// Each factor that it had, with the values that the factor took.
     pub factors: BTreeMap<Factor, BTreeSet<usize>>,
-    /// Whether the factors of its request's later runs are judged against it, and no longer against the first run.
+    /// Whether the factors of its request's later runs are judged against it, until another takes its place.
     pub is_baseline: bool,
 }
 

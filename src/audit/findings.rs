@@ -112,8 +112,7 @@ pub struct Condition {
     pub values: Vec<usize>,
     /// The runs that had it and were compared with a first run.
     pub runs: usize,
-    /// How many of them differ. A server's runs are judged here against the second run of their request, which found
-    /// the prefix cache as warm as they did.
+    /// How many of them differ. A server's runs are judged here against the last run that their request had alone.
     pub diverged: usize,
 }
 

@@ -58,12 +58,15 @@ pub enum Logprobs<F> {
     },
 }
 
+/// One step's likeliest tokens, by their text.
+pub type Likeliest<F> = BTreeMap<String, Option<F>>;
+
 /// The form of `/completions`. An echoed prompt's first token has no score.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Columns<F> {
     pub tokens: Vec<String>,
     pub token_logprobs: Vec<Option<F>>,
-    pub top_logprobs: Option<Vec<Option<BTreeMap<String, Option<F>>>>>,
+    pub top_logprobs: Option<Vec<Option<Likeliest<F>>>>,
     #[serde(skip_deserializing)]
     pub text_offset: Vec<usize>,
 }

@@ -75,11 +75,16 @@ async fn our_server_passes_and_its_control_is_flagged_on_both_endpoints() {
 #[tokio::test]
 async fn the_factor_that_breaks_determinism_is_the_one_named() {
     type Fault = fn(&Visit) -> bool;
-    let faults: [(Fault, &[&str]); 4] = [
+    let faults: [(Fault, &[&str]); 5] = [
         (|_| false, &[]),
         (|visit| visit.is_warm, &["warm prefix"]),
-        (|visit| visit.body["temperature"] != 0.0 && visit.number > 3, &["seed"]),
-        (|visit| visit.words() > 512 && visit.load > 1, &["length under load"]),
+        (|visit| visit.body["temperature"] != 0.0 && visit.number == 3, &["seed"]),
+        (|visit| visit.words() > 400 && visit.load > 1, &["length under load"]),
+        // What the first load leaves in the cache stays there. No repetition is to blame.
+        (
+            |visit| visit.words() == 5 && visit.body["temperature"] == 0.0 && visit.number > 4,
+            &["warm prefix", "concurrency", "neighbours"],
+        ),
     ];
     for (fault, factors) in faults {
         let server = StandIn::start(move |visit| answer(visit, fault(visit))).await;
@@ -104,6 +109,14 @@ async fn retry_after_is_honoured_in_seconds_and_as_a_date() {
     audit(&server, "--runs 3").await.assert(0, r#""runs":3"#);
     let visits = server.visits();
     assert!([1, 3].iter().all(|&refused| visits[refused + 1].time - visits[refused].time >= Duration::from_secs(1)));
+}
+
+#[tokio::test]
+async fn a_server_with_little_room_is_waited_for() {
+    let server = Server::start(TINY, &["--max-queue", "2"]);
+    let outcome = run(command("sweep", &server.url("/v1"), "--temperatures 1 --runs 8 --retries 2 --ignore-eos")).await;
+    outcome.assert(0, "Distinct answers");
+    assert!(server.metric(r#"responses_total{status="503"}"#).await > 0);
 }
 
 #[tokio::test]

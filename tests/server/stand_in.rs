@@ -17,7 +17,7 @@ pub struct Visit {
     pub number: usize,
     /// Whether the same prompt came before.
     pub is_warm: bool,
-    /// The requests in flight shortly after it came, itself included.
+    /// The most requests in flight as it came and went, itself included.
     pub load: usize,
     pub time: Instant,
     pub uri: String,
@@ -44,13 +44,13 @@ impl StandIn {
         let log = Arc::clone(&visits);
         let handler = move |uri: Uri, headers: HeaderMap, body: Bytes| async move {
             let (time, body): (_, Value) = (Instant::now(), serde_json::from_slice(&body).unwrap_or_default());
-            in_flight.fetch_add(1, SeqCst);
+            let on_arrival = in_flight.fetch_add(1, SeqCst) + 1;
             tokio::time::sleep(Duration::from_millis(5)).await;
             let mut log = log.lock().unwrap();
             let visit = Visit {
                 number: log.len(),
                 is_warm: log.iter().any(|earlier| earlier.body["messages"] == body["messages"]),
-                load: in_flight.fetch_sub(1, SeqCst),
+                load: in_flight.fetch_sub(1, SeqCst).max(on_arrival),
                 time,
                 uri: uri.to_string(),
                 authorization: headers.get("authorization").map_or("", |value| value.to_str().unwrap()).into(),

@@ -3,6 +3,8 @@
 SAMEBITS_TEST_MODEL names another model than the tiny one.
 """
 
+# Import sorters take `openai` for the folder src/openai.
+# isort: skip_file
 import json
 import os
 import subprocess
@@ -155,7 +157,9 @@ def test_choices_run_through_the_samples_of_each_prompt(client):
 def test_other_spellings_of_a_chat_give_the_same_answer(client):
     def answer(role, content, **limit):
         messages = [{"role": role, "content": "Be brief."}, {"role": "user", "content": content}]
-        return client.chat.completions.create(model="", messages=messages, temperature=0, logprobs=True, **limit).choices
+        return client.chat.completions.create(
+            model="", messages=messages, temperature=0, logprobs=True, **limit
+        ).choices
 
     parts = [{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}]
     assert answer("developer", parts, max_completion_tokens=5) == answer("system", "One\nTwo", max_tokens=5)

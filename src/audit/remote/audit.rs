@@ -96,7 +96,6 @@ impl RemoteAudit {
 struct Seen {
     /// Its index in the comparison.
     request: usize,
-    runs: usize,
     prompt_tokens: Option<usize>,
 }
 
@@ -237,11 +236,11 @@ impl<'a> Session<'a> {
             let (parameters, prompt) = self.request(Member::Run(probe));
             let (prompt_tokens, outputs) = (reply.prompt_tokens, Vec::new());
             let subject = Subject { name: name(probe, prompt_tokens), prompt, prompt_tokens, parameters, outputs };
-            self.seen.insert(probe, Seen { request: self.comparison.add_request(subject), runs: 0, prompt_tokens });
+            self.seen.insert(probe, Seen { request: self.comparison.add_request(subject), prompt_tokens });
         }
-        let seen = self.seen.get_mut(&probe).expect("it was just put there");
-        seen.runs += 1;
-        let mut circumstances = Circumstances { batch_size: load, is_baseline: seen.runs == 2, ..Default::default() };
+        let seen = &self.seen[&probe];
+        let mut circumstances =
+            Circumstances { batch_size: load, is_baseline: !wave.is_loaded(), ..Default::default() };
         match wave.factor {
             // A server that turns all but one request away has had no load.
             _ if load == 1 && wave.is_loaded() => {}

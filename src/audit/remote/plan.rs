@@ -1,7 +1,7 @@
 //! What a remote audit sends, and in which order. Each wave varies one thing.
 //!
-//! No request can ask a server to empty its prefix cache, so a prompt is cold only once. Its second run tests the warm
-//! prefix, and is the baseline for the other factors, which would otherwise be blamed for the cache's doing.
+//! No request can ask a server to empty its prefix cache, and what the cache holds may change every later run. So a
+//! factor is judged against the last run that its request had alone, and only `WARM` runs find another cache than that.
 
 use crate::audit::compare::Factor;
 
@@ -13,13 +13,16 @@ const fn factor(name: &'static str, meaning: &'static str, if_missing: &'static 
 }
 
 const REPETITION: Factor = factor("repetition", "sent again, alone", MORE_RUNS);
-const WARM: Factor = factor("warm prefix", "sent after itself, or after a prompt that starts alike", MORE_RUNS);
+const WARM: Factor = factor("warm prefix", "sent after itself, other traffic or a prompt that starts alike", MORE_RUNS);
 const CONCURRENCY: Factor = factor("concurrency", "among copies of itself; in flight:", MORE_LOAD);
 const NEIGHBOURS: Factor = factor("neighbours", "among other prompts; in flight:", MORE_LOAD);
 pub(super) const LENGTH: Factor = factor("prompt length", "a new prompt sent again, alone; tokens:", MORE_RUNS);
 pub(super) const LOADED_LENGTH: Factor = factor("length under load", "that prompt among others; tokens:", MORE_LOAD);
 pub(super) const SEED: Factor = factor("seed", "at a positive temperature with one seed, alone", MORE_RUNS);
 pub(super) const LOADED_SEED: Factor = factor("seed under load", "the same among other prompts; in flight:", MORE_LOAD);
+
+/// Not a factor: the run is there for the next to be judged against.
+const BASELINE: Factor = factor("baseline", "", "");
 
 pub(super) const FACTORS: [Factor; 8] =
     [REPETITION, WARM, CONCURRENCY, NEIGHBOURS, LENGTH, LOADED_LENGTH, SEED, LOADED_SEED];
@@ -85,32 +88,34 @@ pub(super) fn waves(runs: usize, max_in_flight: usize) -> impl Iterator<Item = W
 
 /// Every factor once, in 29 runs.
 fn opening(most: usize) -> Vec<Option<Wave>> {
-    let thrice = |probe, factor| [alone(WARM, probe), alone(WARM, probe), alone(factor, probe)];
     let long = LENGTHS.map(Probe::Long);
-    let mut waves = Vec::from(thrice(Probe::Main, REPETITION));
-    waves.extend([alone(SEED, Probe::Seeded), alone(SEED, Probe::Seeded)]);
-    waves.push(crowd(CONCURRENCY, &[Probe::Main], most.min(4), 0));
-    waves.push(mixed(NEIGHBOURS, &[Probe::Main], most.min(4)));
-    waves.push(mixed(LOADED_SEED, &[Probe::Seeded], most.min(4)));
-    waves.extend(long.into_iter().flat_map(|probe| thrice(probe, LENGTH)));
-    waves.push(mixed(LOADED_LENGTH, &long, most.min(8)));
-    waves
+    let lengths = long.into_iter().flat_map(|probe| settled(LENGTH, probe));
+    own_prompt(most.min(4)).chain(lengths).chain([mixed(LOADED_LENGTH, &long, most.min(8))]).collect()
 }
 
-/// Every factor again. A prompt is sent alone after a wave that held it, so that it is still in the cache.
-fn round(size: usize, length: usize) -> [Option<Wave>; 9] {
-    let long = Probe::Long(length);
-    [
-        Some(Wave { factor: WARM, members: vec![Member::Sibling(length)] }),
-        alone(WARM, long),
-        alone(LENGTH, long),
-        mixed(LOADED_LENGTH, &[long], size.min(8)),
-        mixed(NEIGHBOURS, &[Probe::Main], size),
-        mixed(LOADED_SEED, &[Probe::Seeded], size.min(16)),
+/// Every factor again, at one size and one length.
+fn round(size: usize, length: usize) -> impl Iterator<Item = Option<Wave>> {
+    let (long, sibling) = (Probe::Long(length), Wave { factor: WARM, members: vec![Member::Sibling(length)] });
+    own_prompt(size).chain([Some(sibling)]).chain(settled(LENGTH, long)).chain([mixed(
+        LOADED_LENGTH,
+        &[long],
+        size.min(8),
+    )])
+}
+
+fn own_prompt(size: usize) -> impl Iterator<Item = Option<Wave>> {
+    settled(REPETITION, Probe::Main).into_iter().chain([
+        alone(BASELINE, Probe::Seeded),
         alone(SEED, Probe::Seeded),
         crowd(CONCURRENCY, &[Probe::Main], size, 0),
-        alone(REPETITION, Probe::Main),
-    ]
+        mixed(NEIGHBOURS, &[Probe::Main], size),
+        mixed(LOADED_SEED, &[Probe::Seeded], size.min(16)),
+    ])
+}
+
+/// The first run finds whatever the cache holds, and the second a full hit. Only the third finds the same as the last.
+fn settled(factor: Factor, probe: Probe) -> [Option<Wave>; 3] {
+    [alone(WARM, probe), alone(WARM, probe), alone(factor, probe)]
 }
 
 fn alone(factor: Factor, probe: Probe) -> Option<Wave> {

@@ -63,8 +63,8 @@ impl Report {
         let broken = findings.conditions.iter().filter(|condition| condition.diverged > 0);
         let broken = broken.map(|condition| condition.factor.as_str()).collect::<Vec<_>>().join(", ");
         let blame = format!(
-            "Determinism broke under: {broken}. After a request's second run, the table compares with that run, so \
-             that a prefix cache counts against no other factor."
+            "Determinism broke under: {broken}. The table compares each run with the last that its request had alone, \
+             so that one factor changes at a time."
         );
         let only_text = "The server didn't give log-probabilities, so only text was compared. Equal text often hides \
                          unequal arithmetic.";

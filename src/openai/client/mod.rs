@@ -3,7 +3,9 @@
 mod reply;
 mod secrets;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use reqwest::header::{AUTHORIZATION, HeaderMap, RETRY_AFTER};
@@ -30,7 +32,8 @@ pub struct ClientOptions {
     pub key: Option<String>,
     /// The longest that one attempt may take, from connecting to the last byte.
     pub timeout: Duration,
-    /// Further attempts after a 408, 429 or 5xx, a time-out, or a broken connection or stream.
+    /// Further attempts after a 408, 429 or 5xx, a time-out, or a broken connection or stream. While the server
+    /// answers other requests of this client's, a 429 or 503 uses none up.
     pub retries: u32,
 }
 
@@ -58,6 +61,8 @@ pub struct Client {
     secrets: Secrets,
     /// The latest time that a `Retry-After` has named. It holds back every request, not only the one that got it.
     resume: Mutex<Instant>,
+    /// How many attempts the server has accepted. Each holds a clone while its answer arrives.
+    accepted: Arc<AtomicUsize>,
 }
 
 /// Why a request has no answer.
@@ -75,6 +80,10 @@ impl Fault {
     /// Whether the server objects to something in the request's body.
     pub fn is_objection(&self) -> bool {
         matches!(self.status, Some(StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY))
+    }
+
+    fn is_throttling(&self) -> bool {
+        matches!(self.status, Some(StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE))
     }
 
     fn may_pass(&self) -> bool {
@@ -98,7 +107,8 @@ impl Client {
         let http = http.redirect(redirect::Policy::none()).connect_timeout(CONNECT_TIME).timeout(options.timeout);
         let http = if base.scheme() == "http" { http.no_proxy().tls_certs_only([]) } else { http };
         let http = http.build().map_err(|error| Error::Request(format!("can't make a client: {}", cause(&error))))?;
-        let mut client = Self { http, base, options, secrets: Secrets::default(), resume: Instant::now().into() };
+        let (secrets, accepted) = Default::default();
+        let mut client = Self { http, base, options, secrets, resume: Instant::now().into(), accepted };
         let sample = client.request("", None).build().map_err(|_| invalid("the API key", "can't go in a header"))?;
         client.secrets = Secrets::of(&client.base, sample.headers().get(AUTHORIZATION));
         Ok(client)
@@ -150,12 +160,18 @@ impl Client {
         let (mut retries, mut backoff) = (self.options.retries, FIRST_BACKOFF);
         loop {
             self.await_resume().await?;
-            let sent = Instant::now();
-            match self.attempt(self.request(path, body), most_bytes).await.and_then(|body| parse(&body, sent)) {
-                Err(fault) if fault.may_pass() && retries > 0 => tokio::time::sleep(backoff).await,
-                result => return result,
+            let (sent, accepted) = (Instant::now(), self.accepted.load(Relaxed));
+            let fault =
+                match self.attempt(self.request(path, body), most_bytes).await.and_then(|body| parse(&body, sent)) {
+                    Err(fault) if fault.may_pass() && retries > 0 => fault,
+                    result => return result,
+                };
+            tokio::time::sleep(backoff).await;
+            // Waiting for a turn is no failure, and it ends, since the requests ahead are finite.
+            let serves_others = Arc::strong_count(&self.accepted) > 1 || self.accepted.load(Relaxed) > accepted;
+            if !(fault.is_throttling() && serves_others) {
+                (retries, backoff) = (retries - 1, LONGEST_BACKOFF.min(backoff * 2));
             }
-            (retries, backoff) = (retries - 1, LONGEST_BACKOFF.min(backoff * 2));
         }
     }
 
@@ -184,6 +200,8 @@ impl Client {
             let mut resume = self.resume.lock().unwrap_or_else(PoisonError::into_inner);
             *resume = (*resume).max(Instant::now() + pause);
         }
+        self.accepted.fetch_add(status.is_success().into(), Relaxed);
+        let _arriving = status.is_success().then(|| Arc::clone(&self.accepted));
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(broken)? {
             body.extend_from_slice(&chunk);

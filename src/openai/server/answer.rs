@@ -1,6 +1,5 @@
 //! Turning the engine's events into a response. A whole response is one piece of each choice, and a stream is many.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -10,7 +9,7 @@ use super::Served;
 use super::call::{Call, Endpoint};
 use super::error::ApiError;
 use crate::engine::{Completion, Event};
-use crate::openai::wire::{Choice, Columns, DONE, Logprobs, Message, Scored, Usage};
+use crate::openai::wire::{Choice, Columns, DONE, Likeliest, Logprobs, Message, Scored, Usage};
 use crate::ops::Outcome;
 use crate::receipt::{Job, Settings};
 use crate::text::{Prompt, Tokenizer};
@@ -214,7 +213,7 @@ struct Table<'a> {
 impl Table<'_> {
     /// Adds a token that starts at `offset`, and returns how many characters begin in it.
     fn add(&mut self, token: u32, score: Option<&Outcome>, offset: usize) -> usize {
-        let top = |score: &Outcome| -> BTreeMap<_, _> {
+        let top = |score: &Outcome| -> Likeliest<f32> {
             // The token itself is always listed. Of two that are spelt alike, the later, likelier one stays.
             let listed = [(token, score.logprob)].into_iter().chain(score.top_logprobs.iter().rev().copied());
             listed.map(|(id, logprob)| (spelling(&self.tokenizer.token_bytes(id)), Some(logprob))).collect()
