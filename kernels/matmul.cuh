@@ -77,32 +77,50 @@ struct Tile : Extent {
         return args.weights + (packed_panel + lesser(panel, panels - 1)) * (args.depth / Widened<T>::COUNT) * PANEL;
     }
 
-    // Applies the bias and the epilogue to the dots `sums[row * pitch + packed output]`, and writes them out.
+    // Applies the bias and the epilogue to the dots `sums[row * pitch + packed output]`, and writes them out. A thread
+    // takes one quad of outputs in every few rows.
     INLINE void finish(const float* sums, u32 pitch) const {
         const bool gated = args.epilogue == Epilogue::SwiGlu;
         const u32 width = gated ? PANEL / 2 : PANEL, quads = panels * width / 4;
-        const auto biased = [&](u32 row, u32 packed) {
-            const Quad dots = quad_at(sums + row * pitch + packed);
-            if (!args.bias) return dots;
-            const Quad bias = quad_at(args.bias + packed_panel * PANEL + packed);
-            return make_quad([&](u32 i) { return dots.at[i] + bias.at[i]; });
+        const u32 output = threadIdx.x % quads * 4, first = threadIdx.x / quads, apart = blockDim.x / quads;
+        const u32 packed = gated ? output / 8 * PANEL + output % 8 : output;
+        const size_t col = static_cast<size_t>(first_panel) * width + output;
+        if (first >= apart || col >= args.out.cols) return;
+
+        // No dot is -0, so a missing bias can be +0.
+        const auto bias_at = [&](u32 at) {
+            return args.bias ? quad_at(args.bias + packed_panel * PANEL + at) : Quad{};
         };
-        for (u32 index = threadIdx.x; index < rows * quads; index += blockDim.x) {
-            const u32 row = index / quads, output = index % quads * 4;
-            const size_t col = static_cast<size_t>(first_panel) * width + output;
-            if (col >= args.out.cols) continue;
-            const u32 packed = gated ? output / 8 * PANEL + output % 8 : output;
-            Quad y = biased(row, packed);
+        const Quad bias = bias_at(packed), up_bias = gated ? bias_at(packed + PANEL / 2) : Quad{};
+        const auto result = [&](u32 row) { return quad_at(sums + row * pitch + packed) + bias; };
+        if (args.epilogue == Epilogue::Add) return add_to_output(first, apart, col, result);
+        for (u32 row = first; row < rows; row += apart) {
+            Quad y = result(row);
             if (gated) {
-                const Quad up = biased(row, packed + PANEL / 2);
+                const Quad up = quad_at(sums + row * pitch + packed + PANEL / 2) + up_bias;
                 y = make_quad([&](u32 i) { return silu(y.at[i]) * up.at[i]; });
             } else if (args.epilogue == Epilogue::Gelu) {
                 y = make_quad([&](u32 i) { return gelu(y.at[i]); });
-            } else if (args.epilogue == Epilogue::Add) {
-                const Quad old = quad_at(args.out.row(out_row(row)) + col);
-                y = make_quad([&](u32 i) { return old.at[i] + y.at[i]; });
             }
             args.out.store(out_row(row), col, y);
+        }
+    }
+
+    // Several rows are loaded before any is stored, or a large tile would wait for memory dozens of times over.
+    template <class Result>
+    INLINE void add_to_output(u32 first, u32 apart, size_t col, Result result) const {
+        constexpr u32 AT_ONCE = 8;
+        for (u32 row = first; row < rows; row += AT_ONCE * apart) {
+            Quad old[AT_ONCE];
+#pragma unroll
+            for (u32 i = 0; i < AT_ONCE; ++i) {
+                old[i] = row + i * apart < rows ? quad_at(args.out.row(out_row(row + i * apart)) + col) : Quad{};
+            }
+#pragma unroll
+            for (u32 i = 0; i < AT_ONCE; ++i) {
+                if (row + i * apart < rows)
+                    args.out.store(out_row(row + i * apart), col, old[i] + result(row + i * apart));
+            }
         }
     }
 };

@@ -14,6 +14,10 @@ INLINE Quad make_quad(Element element) {
     return {{element(0), element(1), element(2), element(3)}};
 }
 
+INLINE Quad operator+(Quad a, Quad b) {
+    return make_quad([&](u32 i) { return a.at[i] + b.at[i]; });
+}
+
 INLINE Quad quad_at(const float* first) { return *reinterpret_cast<const Quad*>(first); }
 
 // A row-major matrix of f32 or bf16. Every row starts on 16 bytes, and the padding after its end holds zeros.
@@ -53,8 +57,7 @@ struct View {
 
     // Adds `values` to what a plain tensor holds.
     INLINE void add(size_t index, size_t col, Quad values) const {
-        const Quad old = quad_at(row(index) + col);
-        store(index, col, make_quad([&](u32 i) { return old.at[i] + values.at[i]; }));
+        store(index, col, quad_at(row(index) + col) + values);
     }
 };
 

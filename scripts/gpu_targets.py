@@ -104,7 +104,9 @@ def judge(timings: list[Timing], sizes: Sizes, peers_gbytes_per_s: float) -> lis
     def rows(kernel: str, numerics: str, batches: Iterable[int]) -> list[Timing]:
         return [t for t in timings if (t.kernel, t.numerics) == (kernel, numerics) and t.batch in batches]
 
-    def speedup(name: str, bound: float, of: list[Timing], peer: str, combine: Callable[[list[float]], float]) -> Target:
+    def speedup(
+        name: str, bound: float, of: list[Timing], peer: str, combine: Callable[[list[float]], float]
+    ) -> Target:
         ratios = [timing.peers[peer] / timing.seconds for timing in of if peer in timing.peers]
         return Target(name, bound, "x", combine(ratios) if ratios else None)
 
@@ -120,7 +122,11 @@ def judge(timings: list[Timing], sizes: Sizes, peers_gbytes_per_s: float) -> lis
     prefill = rows("attention-prefill", "hopper", sizes.many_rows)
     # The prompts are read as that many chunks of one token for each sequence.
     steps = {"prefill": sizes.prompt_tokens, "decode": sizes.tokens}
-    job = [count * timing.seconds for kernel, count in steps.items() for timing in rows(kernel, "hopper", [sizes.sequences])]
+    job = [
+        count * timing.seconds
+        for kernel, count in steps.items()
+        for timing in rows(kernel, "hopper", [sizes.sequences])
+    ]
     return [
         speedup("hopper matmul, few rows, against Triton", 2, few, "triton", geometric_mean),
         speedup("hopper matmul, few rows, against cuBLAS", 0.95, few, "cublas", geometric_mean),
