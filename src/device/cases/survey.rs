@@ -8,6 +8,14 @@ use crate::{Device, DeviceOptions, Error, Isa, Numerics, Result, Target};
 const PTX: &str = "ptx";
 
 /// What to check. The default is every case, on every back end, in every profile.
+///
+/// ```
+/// use samebits::device::cases::Survey;
+///
+/// let findings = Survey { ops: vec!["rope".into()], quick: true, ..Survey::default() }.run(|_, _| {})?;
+/// assert!(findings.iter().all(|finding| finding.failures.is_empty()));
+/// # Ok::<(), samebits::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
     /// `Auto` is the CPU and every GPU.

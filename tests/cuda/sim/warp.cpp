@@ -135,9 +135,16 @@ void mma(void* const* lanes) {
         for (uint32_t v = 0; v < 4; ++v) b.set_bf16(B(lane, v), own.b, v), c.raw[C(lane, v)] = own.c[v];
     }
     a.analyse(), b.analyse(), c.analyse();
-    for (uint32_t n = 0; n < 8; ++n) multiply_column(a, b, c, n);
+    // Much of a small model's work is padding. Zeros times finite numbers leave an accumulator as it is.
+    int32_t largest = 0;
+    for (const int32_t exponent : a.exponent) largest = std::max(largest, exponent);
+    for (uint32_t n = 0; n < 8; ++n) {
+        bool matters = largest > 127;
+        for (uint32_t k = 0; k < 16; ++k) matters |= b.raw[n + 8 * k] != 0.0f;
+        if (matters) multiply_column(a, b, c, n);
+    }
     for (uint32_t lane = 0; lane < WARP; ++lane) {
-        for (uint32_t v = 0; v < 4; ++v) operands<Mma>(lanes, lane).c[v] = c.raw[C(lane, v)];
+        for (uint32_t v = 0; v < 4; ++v) operands<Mma>(lanes, lane).c[v] = c.raw[C(lane, v)] + 0.0f;
     }
 }
 

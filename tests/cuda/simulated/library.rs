@@ -25,17 +25,22 @@ fn gpu(numerics: Numerics) -> Device {
     Device::open(DeviceOptions { target: Target::Cuda(0), numerics, ..DeviceOptions::default() }).unwrap()
 }
 
-/// The bits of attention over three rows and then a fourth, in one page of the last layer of an otherwise unused cache.
-fn attend(device: &mut Device, shape: CacheShape, page: usize) -> Vec<u32> {
+const HEAD_DIM: usize = 128;
+
+/// The bits of a prefill and a decode that end partway into the last of `pages`, in an otherwise unused cache.
+fn attend(device: &mut Device, pages: &[usize]) -> Vec<u32> {
+    let count = pages.iter().max().unwrap() + 2;
+    let shape = CacheShape { layers: 1, pages: count, kv_heads: 1, head_dim: HEAD_DIM, operand: Operand::Bf16 };
     let (mut cache, mut batch, mut bits) = (device.kv_cache(shape).unwrap(), Batch::default(), Vec::new());
-    for (start, rows) in [(0, 3), (3, 1)] {
-        device.set_batch(&mut batch, vec![Sequence { start, rows, pages: vec![page as u32] }]).unwrap();
-        let input = Shape::new(rows, 3 * shape.head_dim);
+    let prompt = (pages.len() - 1) * PAGE + 1;
+    for (start, rows) in [(0, prompt), (prompt, 1)] {
+        let pages = pages.iter().map(|&page| page as u32).collect();
+        device.set_batch(&mut batch, vec![Sequence { start, rows, pages }]).unwrap();
+        let input = Shape::new(rows, 3 * HEAD_DIM);
         let qkv = device.tensor(&Random::named("qkv").normal(input.elements()), input).unwrap();
-        let mut out = device.zeros(Shape::new(rows, shape.head_dim), Format::Plain).unwrap();
-        let layer = shape.layers - 1;
+        let mut out = device.zeros(Shape::new(rows, HEAD_DIM), Format::Plain).unwrap();
         let attention =
-            Attention { batch: &batch, layer, heads: 1, scale: 0.1, window: None, norms: None, rotation: None };
+            Attention { batch: &batch, layer: 0, heads: 1, scale: 0.1, window: None, norms: None, rotation: None };
         device.attend(&qkv, attention, &mut cache, &mut out).unwrap();
         bits.extend(device.to_vec(&out).unwrap().into_iter().map(f32::to_bits));
     }
@@ -43,31 +48,25 @@ fn attend(device: &mut Device, shape: CacheShape, page: usize) -> Vec<u32> {
     bits
 }
 
-const SMALL_CACHE: CacheShape = CacheShape { layers: 1, pages: 4, kv_heads: 1, head_dim: 128, operand: Operand::Bf16 };
-
-#[test]
-#[ignore = "uses the simulator"]
-fn unwritten_slots_of_the_cache_hold_nan_and_change_nothing() {
-    on_the_simulator(|| {
-        for numerics in Numerics::ALL {
-            let expected = attend(&mut Device::reference(numerics).unwrap(), SMALL_CACHE, 2);
-            assert_eq!(attend(&mut gpu(numerics), SMALL_CACHE, 2), expected);
-        }
-    });
+fn attention_equals_the_reference(pages: &[usize]) {
+    for numerics in Numerics::ALL {
+        assert!(attend(&mut gpu(numerics), pages) == attend(&mut Device::reference(numerics).unwrap(), pages));
+    }
 }
 
+/// A GPU's new cache is filled with NaN.
 #[test]
 #[ignore = "uses the simulator"]
-fn a_page_that_starts_past_2_to_the_31_elements_has_the_right_values() {
-    on_the_simulator(|| {
-        // A signed 32-bit offset would fall before the cache, which is a guard page or worse.
-        let page = (1 << 31) / (2 * PAGE * SMALL_CACHE.head_dim);
-        for numerics in Numerics::ALL {
-            let expected = attend(&mut Device::reference(numerics).unwrap(), SMALL_CACHE, 0);
-            let shape = CacheShape { layers: 2, pages: page + 1, ..SMALL_CACHE };
-            assert_eq!(attend(&mut gpu(numerics), shape, page), expected);
-        }
-    });
+fn one_token_is_unchanged_by_a_cache_full_of_nan() {
+    on_the_simulator(|| attention_equals_the_reference(&[2]));
+}
+
+/// With 32-bit offsets the last page would overwrite the first.
+#[test]
+#[ignore = "uses the simulator"]
+fn pages_that_start_past_2_to_the_31_elements_have_the_right_values() {
+    let page = (1 << 31) / (2 * PAGE * HEAD_DIM);
+    on_the_simulator(|| attention_equals_the_reference(&[0, page, 2 * page]));
 }
 
 #[test]
