@@ -70,8 +70,8 @@ impl Module {
         let [threads, shared_bytes, args_bytes, rows, columns] = geometry.map(|size| size as usize);
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the function is our module's.
-        self.context
-            .call(|| unsafe { result::function::set_function_attribute(function, limit, shared_bytes as i32) })?;
+        let allow = || unsafe { result::function::set_function_attribute(function, limit, shared_bytes as i32) };
+        self.context.call(allow)?;
         let kernel = Kernel { function: Handle(function), threads, shared_bytes, args_bytes, rows, columns };
         Ok(*self.kernels.entry(name).or_insert(kernel))
     }
