@@ -139,6 +139,14 @@ impl Checkpoint {
         self.0.weights_digest.get_or_init(|| self.tensors()?.digest()).clone()
     }
 
+    /// Makes sure that tokenizer.json is at hand, so that its absence is known before the weights are fetched.
+    pub fn fetch_tokenizer(&self) -> Result<()> {
+        match &self.0.source {
+            Source::Random(_) => Ok(()),
+            source => source.path(TOKENIZER)?.map(drop).ok_or_else(|| source.lacks(TOKENIZER)),
+        }
+    }
+
     /// The recommended settings for generation.
     pub(crate) fn generation(&self) -> &Fields {
         &self.0.generation

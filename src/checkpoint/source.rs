@@ -99,7 +99,7 @@ impl Source {
             }
         };
         let foreign = names.iter().filter_map(|name| Some((name, foreign_format(name)?))).min();
-        Error::Model(match foreign.filter(|_| file != super::TOKENIZER) {
+        Error::Model(match foreign.filter(|_| !names.iter().any(|name| name.ends_with(".safetensors"))) {
             Some((name, kind)) => format!("{place} has no {file}, and {name:?} is {kind} file; {ONLY_SAFETENSORS}"),
             None => format!("{place} has no {file}"),
         })

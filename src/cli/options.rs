@@ -85,6 +85,7 @@ impl DeviceArgs {
     /// Opens the device and packs the weights for it, while the tokenizer loads.
     pub fn load(&self, checkpoint: &Checkpoint) -> Result<(Model, Tokenizer)> {
         let device = Device::open(self.options())?;
+        checkpoint.fetch_tokenizer()?;
         let (model, tokenizer) = thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::load(checkpoint));
             (Model::load(checkpoint, device), tokenizer.join().expect("loading a tokenizer doesn't panic"))

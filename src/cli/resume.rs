@@ -50,36 +50,29 @@ impl OutputFile {
             return Ok(kept);
         }
         let (mut reader, mut line) = (BufReader::new(&self.file), Vec::new());
-        let refusal = |kept: &Kept| {
-            format!(
-                "{} is not this job's output, so it was left as it is: line {}",
-                self.path.display(),
-                kept.lines + 1
-            )
-        };
-        while reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+        let mut is_open = false;
+        while reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
+            is_open = !line.ends_with(b"\n");
+            // A whole line that lacks only its line end is kept.
+            let begins_well = line.iter().zip(OPENING).all(|(found, expected)| found == expected);
+            if is_open && begins_well && serde_json::from_slice::<Value>(&line).is_err() {
+                self.file.set_len(length).with_context(|| format!("can't write {}", self.path.display()))?;
+                return Ok(kept);
+            }
             if !line.trim_ascii().is_empty() {
-                let task = tasks.next(true)?.context("it is past the end of the input");
-                let failed =
-                    task.and_then(|task| check(&line, task, tasks, identity)).with_context(|| refusal(&kept))?;
                 kept.lines += 1;
+                let task = tasks.next(true)?.context("it is past the end of the input");
+                let failed = task.and_then(|task| check(&line, task, tasks, identity)).with_context(|| {
+                    let name = self.path.display();
+                    format!("{name} is not this job's output, so it was left as it is: line {}", kept.lines)
+                })?;
                 kept.failed += usize::from(failed);
             }
             length += line.len() as u64;
             line.clear();
         }
-        if !line.is_empty() {
-            // An editor may have dropped the last line end, and then that line is whole and must be this job's too.
-            if serde_json::from_slice::<Value>(&line).is_ok() {
-                let task = tasks.next(true)?.context("it is past the end of the input");
-                let failed =
-                    task.and_then(|task| check(&line, task, tasks, identity)).with_context(|| refusal(&kept))?;
-                self.write_line("")?;
-                return Ok(Kept { lines: kept.lines + 1, failed: kept.failed + usize::from(failed) });
-            }
-            let unfinished = line.iter().zip(OPENING).all(|(found, expected)| found == expected);
-            ensure!(unfinished, "{}: it is not a receipt", refusal(&kept));
-            self.file.set_len(length).with_context(|| format!("can't write {}", self.path.display()))?;
+        if is_open {
+            self.write_line("")?;
         }
         Ok(kept)
     }

@@ -222,7 +222,7 @@ impl Report {
             (self.diverged, "diverged"),
             (self.other_model, "from another model"),
             (self.errors, "not checked"),
-            (self.skipped, "records of failed prompts skipped"),
+            (self.skipped, "skipped (their prompts had failed)"),
         ];
         let others: String =
             others.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}")).collect();

@@ -46,7 +46,7 @@ fn check_memory(checkpoint: &Checkpoint, operand: Operand, device: &Device) -> R
 }
 
 /// What Linux says is available, within a container's limit. Other systems don't refuse a model ahead of time.
-pub(crate) fn free_host_memory() -> Option<usize> {
+fn free_host_memory() -> Option<usize> {
     let info = fs::read_to_string("/proc/meminfo").ok()?;
     let kib = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.trim().strip_suffix(" kB")?;
     let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];

@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::Chat;
 use super::date::Date;
+use super::tojson::{python_str, tojson};
 use crate::checkpoint::{self, Checkpoint, Fields};
 use crate::numerics::digest::Digest;
 use crate::{Error, Result};
@@ -96,7 +97,10 @@ fn compile(source: &str) -> Result<Environment<'static>> {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     // Templates ask whether `tools` is iterable, and Python's None isn't.
     environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_filter("tojson", super::tojson::tojson);
+    environment.add_filter("string", |state: &mut minijinja::State, value: &minijinja::Value| {
+        if value.is_number() { Ok(python_str(value).into()) } else { minijinja::filters::string(state, value) }
+    });
+    environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
     environment.add_template_owned(NAME, source.to_owned()).map_err(damaged)?;
     Ok(environment)

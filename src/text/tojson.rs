@@ -42,8 +42,7 @@ impl Writer<'_, '_, '_> {
         match value.kind() {
             ValueKind::None => self.write("null"),
             ValueKind::Bool => self.write(if value.is_true() { "true" } else { "false" }),
-            ValueKind::Number if value.is_integer() => self.write(&value.to_string()),
-            ValueKind::Number => self.write(&python_float(value.clone().try_into()?)),
+            ValueKind::Number => self.write(&python_str(value)),
             ValueKind::String => self.string(&value.to_string()),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map if depth < MAX_DEPTH => self.container(value, depth),
             kind => Err(Error::new(ErrorKind::InvalidOperation, format!("tojson can't write this {kind}"))),
@@ -88,6 +87,14 @@ impl Writer<'_, '_, '_> {
 
     fn new_line(&mut self, depth: usize) -> Result<(), Error> {
         self.indent.map_or(Ok(()), |indent| self.write(&format!("\n{}", " ".repeat(indent * depth))))
+    }
+}
+
+/// A value as Python's `str` writes it, where that differs from the template engine's way.
+pub(super) fn python_str(value: &Value) -> String {
+    match f64::try_from(value.clone()) {
+        Ok(x) if value.is_number() && !value.is_integer() => python_float(x),
+        _ => value.to_string(),
     }
 }
 

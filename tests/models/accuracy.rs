@@ -1,17 +1,39 @@
-//! Log-probabilities against those of transformers in f32.
+//! Log-probabilities against those of transformers in f32, and the digests that are pinned because they pass.
 
 use std::path::Path;
 
-use samebits::Operand;
 use samebits::model::Model;
+use samebits::{Device, DeviceOptions, Isa, Numerics, Operand, Target};
 
-use crate::support::{TINY, load, read_json, score, tiny};
+use crate::support::{TINY, digest, load_on, read_json, score, tiny, token_ids};
 
-pub fn assert_accurate(model: &mut Model, expected: &Path) {
-    let reference = read_json(expected);
-    let ids: Vec<u32> = serde_json::from_value(reference["token_ids"].clone()).unwrap();
+/// The start of `samebits score`'s digest of each model's expected.json. A change here is a new profile version.
+const GOLDEN: [(&str, Numerics, &str); 14] = [
+    ("llama", Numerics::Portable, "3a89cdf3fd9db017"),
+    ("llama", Numerics::Hopper, "a36f3a6896c36386"),
+    ("llama3", Numerics::Portable, "f80445b5c45660b6"),
+    ("llama3", Numerics::Hopper, "f00428747e4c4457"),
+    ("mistral", Numerics::Portable, "6f6621a01936eef6"),
+    ("mistral", Numerics::Hopper, "0c3d5e3006b1e92e"),
+    ("qwen2", Numerics::Portable, "b8a90360ada04a74"),
+    ("yarn", Numerics::Portable, "52217ae8294f6b09"),
+    ("yarn", Numerics::Hopper, "4ff4edf53ecb0e62"),
+    ("qwen3", Numerics::Portable, "dd7b18c32758f993"),
+    ("qwen3", Numerics::Hopper, "9aa0b55fb50706e7"),
+    ("qwen3_moe", Numerics::Portable, "538e8ea07a4f7a8d"),
+    ("qwen3_moe", Numerics::Hopper, "8ea2c05b70578af1"),
+    ("gpt2", Numerics::Portable, "402393a5136ac7cf"),
+];
+
+fn cpu(isa: Isa, numerics: Numerics) -> Device {
+    Device::open(DeviceOptions { target: Target::Cpu, isa: Some(isa), threads: None, numerics }).unwrap()
+}
+
+/// Checks the accuracy bar, and returns the start of the run's digest.
+fn accurate_digest(mut model: Model, expected: &Path) -> String {
+    let (reference, ids) = (read_json(expected), token_ids(expected));
     let logprobs: Vec<f64> = serde_json::from_value(reference["logprobs"].clone()).unwrap();
-    let outcomes = score(model, &ids, 512);
+    let outcomes = score(&mut model, &ids, 512);
     assert_eq!(outcomes.len(), logprobs.len());
     let errors = outcomes.iter().zip(&logprobs).map(|(outcome, exact)| (f64::from(outcome.logprob) - exact).abs());
     let error = errors.sum::<f64>() / logprobs.len() as f64;
@@ -21,11 +43,57 @@ pub fn assert_accurate(model: &mut Model, expected: &Path) {
     };
     println!("{}, {}: mean error {error:.6}, bar {bar:.6}", model.checkpoint().name(), model.device().numerics());
     assert!(error <= bar, "{}: the mean error {error} is above {bar}", expected.display());
+    format!("{:.16}", digest(&ids, &outcomes))
+}
+
+fn assert_golden(profile: Numerics) {
+    for (name, numerics, golden) in GOLDEN.into_iter().filter(|&(_, numerics, _)| numerics == profile) {
+        for isa in Isa::available() {
+            let model = load_on(&tiny(name), cpu(isa, numerics)).unwrap();
+            assert_eq!(accurate_digest(model, &tiny(name).join("expected.json")), golden, "{name} on {isa}");
+        }
+    }
 }
 
 #[test]
-fn every_tiny_model_meets_the_accuracy_bar() {
-    for name in TINY {
-        assert_accurate(&mut load(&tiny(name)).unwrap(), &tiny(name).join("expected.json"));
+fn every_family_is_accurate_and_has_its_portable_digest_on_every_instruction_set() {
+    assert!(TINY.iter().all(|name| GOLDEN.iter().any(|(pinned, ..)| pinned == name)));
+    assert_golden(Numerics::Portable);
+}
+
+#[test]
+fn every_bf16_family_is_accurate_and_has_its_hopper_digest_on_every_instruction_set() {
+    assert_golden(Numerics::Hopper);
+}
+
+#[cfg(feature = "hub")]
+fn assert_real_model(id: &str, revision: &str, expected: &str, golden: &str) {
+    use samebits::checkpoint::{Checkpoint, OpenOptions};
+
+    let options = OpenOptions { revision: Some(revision.into()), on_download: None };
+    let checkpoint = Checkpoint::open_with(id, &options).unwrap();
+    for isa in Isa::available().into_iter().filter(|&isa| isa != Isa::Scalar) {
+        let model = Model::load(&checkpoint, cpu(isa, Numerics::Portable)).unwrap();
+        assert_eq!(accurate_digest(model, &crate::support::reference(expected)), golden, "{isa}");
     }
+}
+
+#[cfg(feature = "hub")]
+#[test]
+#[ignore = "downloads a model"]
+fn smollm2_is_accurate_and_has_its_digest_on_every_vector_instruction_set() {
+    let revision = "12fd25f77366fa6b3b4b768ec3050bf629380bac";
+    assert_real_model(samebits::checkpoint::DEFAULT_MODEL, revision, "SmolLM2-135M-Instruct.json", "33e428d8704fe774");
+}
+
+#[cfg(feature = "hub")]
+#[test]
+#[ignore = "downloads a model"]
+fn gpt2_is_accurate_and_has_its_digest_on_every_vector_instruction_set() {
+    assert_real_model(
+        "openai-community/gpt2",
+        "607a30d783dfa663caf39e06633721c8d4cfcd7e",
+        "gpt2.json",
+        "31e0e94d1c5b2b3b",
+    );
 }

@@ -2,4 +2,8 @@
 #![cfg(feature = "engine")]
 
 mod accuracy;
+mod checkpoints;
+mod decoder;
 mod support;
+mod templates;
+mod text;

@@ -1,0 +1,5 @@
+//! Parameters, receipts and their verification.
+#![cfg(feature = "engine")]
+
+mod settings;
+mod verify;
