@@ -1,10 +1,14 @@
 //! Chat templates, in the environment that transformers gives them.
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{AutoEscape, Environment, ErrorKind};
+use minijinja::value::{Serde, ValueKind};
+use minijinja::{AutoEscape, Environment, ErrorKind, State};
 use serde_json::{Map, Value, json};
 
 use super::Chat;
@@ -23,11 +27,17 @@ const BASE_FUEL: usize = 1 << 20;
 const FUEL_PER_MESSAGE: usize = 1000;
 const MAX_FUEL: usize = 1 << 23;
 
+/// The wait for a render, counted in ticks so that a suspended process doesn't run out of time.
+const TICKS: usize = 100;
+const TICK: Duration = Duration::from_millis(50);
+
 pub(super) struct Template {
     source: Option<String>,
     special_tokens: Map<String, Value>,
     /// Compiled at first use, so that a template with a fault doesn't stand in the way of raw prompts.
     compiled: OnceLock<Result<Environment<'static>>>,
+    /// Set once a render has been abandoned, after which no other starts.
+    abandoned: AtomicBool,
 }
 
 impl Template {
@@ -44,6 +54,7 @@ impl Template {
             source: checkpoint.optional_text(checkpoint::TEMPLATE)?.or(embedded.map(String::from)),
             special_tokens: SPECIAL_TOKENS.into_iter().filter_map(special).collect(),
             compiled: OnceLock::new(),
+            abandoned: AtomicBool::new(false),
         })
     }
 
@@ -78,12 +89,52 @@ impl Template {
         let fuel = BASE_FUEL + FUEL_PER_MESSAGE * chat.messages.len() + variables.to_string().len();
         environment.set_fuel(Some(fuel.min(MAX_FUEL) as u64));
 
-        let rendered = environment.get_template(NAME).and_then(|template| template.render(Serde(&variables)));
-        rendered.map_err(|error| match error.kind() {
-            ErrorKind::OutOfFuel => Error::Request("the chat template takes too much time or memory".into()),
-            _ => Error::Request(format!("the chat template failed: {}", error.to_string().replace('\n', " "))),
+        self.within_deadline(move || {
+            let rendered = environment.get_template(NAME).and_then(|template| template.render(Serde(&variables)));
+            rendered.map_err(|error| match error.kind() {
+                ErrorKind::OutOfFuel => too_costly(),
+                _ => Error::Request(format!("the chat template failed: {}", error.to_string().replace('\n', " "))),
+            })
         })
     }
+
+    /// Fuel can't interrupt one instruction, and comparing or printing a list that holds itself doubled many times
+    /// over is one. A render therefore has a thread of its own, which is left behind if it doesn't answer.
+    fn within_deadline(&self, render: impl FnOnce() -> Result<String> + Send + 'static) -> Result<String> {
+        if self.abandoned.load(Ordering::Relaxed) {
+            return Err(too_costly());
+        }
+        let (sender, receiver) = mpsc::channel();
+        let started = thread::Builder::new().stack_size(8 << 20).spawn(move || sender.send(render()));
+        started.map_err(|error| Error::Request(format!("the chat template can't be started: {error}")))?;
+        for _ in 0..TICKS {
+            match receiver.recv_timeout(TICK) {
+                Ok(rendered) => return rendered,
+                Err(RecvTimeoutError::Disconnected) => return Err(Error::Request("the chat template failed".into())),
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+        }
+        self.abandoned.store(true, Ordering::Relaxed);
+        Err(too_costly())
+    }
+}
+
+fn too_costly() -> Error {
+    Error::Request("the chat template takes too much time or memory".into())
+}
+
+/// Pays for each item of a value before it is printed, since the engine would pay only afterwards.
+fn pay_for(state: &State, value: &minijinja::Value) -> Result<(), minijinja::Error> {
+    let mut pending = vec![value.clone()];
+    while let Some(value) = pending.pop() {
+        state.consume_fuel(1 + value.as_str().map_or(0, str::len) as u64 / 64)?;
+        for item in value.as_object().and_then(|object| object.try_iter()).into_iter().flatten() {
+            state.consume_fuel(1)?;
+            pending.extend((value.kind() == ValueKind::Map).then(|| value.get_item(&item)).transpose()?);
+            pending.push(item);
+        }
+    }
+    Ok(())
 }
 
 fn compile(source: &str) -> Result<Environment<'static>> {
@@ -97,8 +148,12 @@ fn compile(source: &str) -> Result<Environment<'static>> {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     // Templates ask whether `tools` is iterable, and Python's None isn't.
     environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_filter("string", |state: &mut minijinja::State, value: &minijinja::Value| {
-        if value.is_number() { Ok(python_str(value).into()) } else { minijinja::filters::string(state, value) }
+    environment.add_filter("string", |state: &State, value: &minijinja::Value| {
+        pay_for(state, value).map(|()| python_str(value))
+    });
+    environment.set_formatter(|out, state, value| {
+        pay_for(state, value)?;
+        Ok(out.write_str(&python_str(value))?)
     });
     environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));

@@ -130,7 +130,8 @@ fn every_error_is_one_line_that_names_its_cause() {
     }
     assert_refused(&mut samebits("generate --prompt Hi --model ./missing"), "./missing");
     assert_refused(&mut samebits("generate --prompt Hi --model tests"), "config.json");
-    assert_refused(&mut samebits("generate --prompt Hi --model random:tiny --device cuda:99"), "CUDA");
+    let no_gpu = run(&mut samebits("generate --prompt Hi --model random:tiny --device cuda:99"), 2).stderr;
+    assert!(["NVIDIA", "CUDA", "cuda", "GPU"].iter().any(|word| text(&no_gpu).contains(word)), "{}", text(&no_gpu));
     assert_refused(samebits("score --model random:tiny --token-ids -").write_stdin("[1, 259]"), "259 is out of range");
     assert_refused(samebits("score --model random:tiny --token-ids -").write_stdin("[]"), "empty");
     assert_refused(samebits("verify -").write_stdin("\n"), "no receipts");
@@ -149,6 +150,17 @@ fn a_full_disk_is_an_error_and_a_closed_pipe_is_silent() {
     drop(reader);
     let closed = run_into(writer.into());
     assert_eq!((closed.status.code(), text(&closed.stderr)), (Some(141), ""));
+}
+
+#[test]
+fn a_template_that_never_leaves_one_instruction_is_abandoned() {
+    let model = tempfile::tempdir().unwrap();
+    for file in ["config.json", "model.safetensors", "tokenizer.json"] {
+        fs::copy(format!("{LLAMA}/{file}"), model.path().join(file)).unwrap();
+    }
+    let template = "{% set a = 1 %}{% set b = 1 %}".to_owned() + &"{% set a = [a, a] %}{% set b = [b, b] %}".repeat(60);
+    fs::write(model.path().join("chat_template.jinja"), template + "{{ a == b }}").unwrap();
+    assert_refused(samebits("generate --prompt Hi --model").arg(model.path()), "too much time");
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn sentencepiece(settings: Value) -> Tokenizer {
             "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
         },
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
-        "model": {"type": "BPE", "unk_token": "<unk>", "byte_fallback": true, "vocab": vocab, "merges": [["▁", "a"], ["a", "b"]]},
+        "model": {"type": "BPE", "unk_token": "<unk>", "vocab": vocab, "merges": [["▁", "a"], ["a", "b"]]},
     });
     let model = copy_of("llama");
     patch(&model, "tokenizer.json", file);
