@@ -126,10 +126,11 @@ impl Matmul<'_> {
                     (words, words.as_ptr().cast(), 0)
                 }
             };
+            let piece_bytes = ahead_bytes.div_ceil(block.inputs.len().div_ceil(piece));
             for start in (0..block.inputs.len()).step_by(piece) {
                 let strips: [Strip; STRIPS] = std::array::from_fn(|strip| Strip {
                     words: &raw const words[(strip * block.steps + start / depth) * WIDTH],
-                    ahead: ahead.wrapping_add(strip * ahead_bytes),
+                    ahead: ahead.wrapping_add(strip * ahead_bytes + start / piece * piece_bytes),
                 });
                 let product = Product {
                     x: self.x[self.x_layout.offset(band.rows.start, block.inputs.start + start)..].as_ptr(),
@@ -138,7 +139,7 @@ impl Matmul<'_> {
                     strips: STRIPS,
                     runs: 1,
                     steps: piece.min(block.inputs.len() - start) / depth,
-                    ahead: ahead_bytes,
+                    ahead: piece_bytes,
                     out: sums.as_mut_ptr(),
                     out_stride: PANEL,
                     finish,

@@ -11,6 +11,7 @@ mod isa;
 mod layout;
 mod matmul;
 mod memory;
+mod noise;
 mod norm;
 mod reduce;
 mod rope;

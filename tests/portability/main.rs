@@ -48,9 +48,9 @@ fn every_stored_receipt_verifies() {
     let mut verified = 0;
     for file in fs::read_dir("tests/fixtures/receipts").unwrap() {
         for line in fs::read_to_string(file.unwrap().path()).unwrap().lines() {
-            let (receipt, json) = (Receipt::parse(line).unwrap(), serde_json::from_str::<serde_json::Value>(line).unwrap());
-            let [model, profile] = ["/model/name", "/numerics/profile"].map(|key| json.pointer(key).unwrap().as_str().unwrap());
-            let mut engine = Engine::load(&Checkpoint::open(model).unwrap(), fastest(profile.parse().unwrap())).unwrap();
+            let receipt = Receipt::parse(line).unwrap();
+            let device = fastest(receipt.numerics.profile.parse().unwrap());
+            let mut engine = Engine::load(&Checkpoint::open(&receipt.model.name).unwrap(), device).unwrap();
             assert_eq!(verify(&mut engine, receipt).unwrap(), Verdict::Verified, "{line}");
             verified += 1;
         }
