@@ -1,4 +1,24 @@
 //! Deterministic LLM inference: a request gets the same logits, bit for bit, at any batch size, on any CPU or GPU.
+//!
+//! Servers batch requests, and ordinary kernels change their order of summation with the batch. Here that order
+//! depends only on a row's own lengths and position. [`reference`](mod@reference) defines it, and every SIMD and CUDA
+//! kernel gives the same bits.
+//!
+//! - [`Device`] and [`device::slices`] are the kernels on their own.
+//! - `engine` runs a `checkpoint` with continuous batching, and `receipt` records and verifies its results.
+//! - `audit` tests an engine or any OpenAI-compatible server for determinism, and `openai` serves one.
+//!
+//! ```
+//! use samebits::device::slices;
+//! use samebits::ops::{Reduction, Shape};
+//!
+//! let mut device = samebits::Device::cpu()?;
+//! let x: Vec<f32> = (1..=64_000).map(|i| 1.0 / i as f32).collect();
+//! let together = slices::reduce(&mut device, &x, Shape::new(64, 1000), Reduction::Sum)?;
+//! let alone = slices::reduce(&mut device, &x[..1000], Shape::new(1, 1000), Reduction::Sum)?;
+//! assert_eq!(together[0].to_bits(), alone[0].to_bits());
+//! # Ok::<(), samebits::Error>(())
+//! ```
 
 // A module imports only from the groups above its own.
 
