@@ -1,11 +1,11 @@
 // The steps before and after attention itself, which are the same in both profiles.
 
-#include "attention.cuh"
+#include "heads.cuh"
 
 // Normalises, rotates and rounds the queries and keys, and puts the keys and values in the cache. A warp takes one
 // query head, or one key head with its value.
-struct PrepareHeads : Kernel {
-    static constexpr u32 THREADS = 128, HELD = MAX_HEAD_DIM / WARP;
+struct PrepareHeads : Kernel, Heads {
+    static constexpr u32 THREADS = 128;
     static_assert(MAX_HEAD_DIM <= LANES, "each element of a head has a lane of the sum to itself");
     struct Args {
         View qkv, queries, cache;
@@ -15,14 +15,6 @@ struct PrepareHeads : Kernel {
         u32 heads, kv_heads, head_dim;
         float epsilon;
     };
-    using Head = float[HELD];
-
-    // Sets this lane's share of `head` to `element(i)`, padded with zeros.
-    template <class Element>
-    static INLINE void gather(Head& head, u32 head_dim, Element element) {
-#pragma unroll
-        for (u32 j = 0; j < HELD; ++j) head[j] = lane_id() + j * WARP < head_dim ? element(lane_id() + j * WARP) : 0.0f;
-    }
 
     static INLINE void transform(Head& head, const Args& args, size_t row, const float* x, const float* gain) {
         float scale = 1.0f;
@@ -40,13 +32,6 @@ struct PrepareHeads : Kernel {
         }
     }
 
-    static INLINE void store(const View& to, size_t row, const Head& head) {
-#pragma unroll
-        for (u32 j = 0; j < HELD; ++j) {
-            if (lane_id() + j * WARP < to.cols) to.store(row, lane_id() + j * WARP, head[j]);
-        }
-    }
-
     static INLINE void run(const Args& args, Shared&) {
         const size_t index = static_cast<size_t>(blockIdx.x) * (THREADS / WARP) + warp_id();
         const size_t row = index / (args.heads + args.kv_heads), in_row = index % (args.heads + args.kv_heads);
@@ -57,20 +42,9 @@ struct PrepareHeads : Kernel {
         transform(head, args, row, x, is_query ? args.query_gain : args.key_gain);
         if (is_query) return store(args.queries, row * args.heads + in_row, head);
 
-        // A masked position is weight 0 times its value, which must be finite. So a bad key or value is stored as a
-        // NaN key and a zero value: NaN for the rows that see it, and nothing for the others.
         gather(value, args.head_dim, [&](u32 i) { return x[args.kv_heads * args.head_dim + i]; });
-        const auto finite = [&](float v) { return is_finite(args.cache.is_bf16 ? first_of(pack_bf16(v, 0.0f)) : v); };
-        bool bad = false;
-#pragma unroll
-        for (u32 j = 0; j < HELD; ++j) bad |= !finite(head[j]) || !finite(value[j]);
-        if (__ballot_sync(ALL_LANES, bad)) {
-#pragma unroll
-            for (u32 j = 0; j < HELD; ++j) head[j] = canonical_nan(), value[j] = 0.0f;
-        }
         const uint2 place = args.places[row];
-        store(args.cache, cache_row(place.x, args.kv_heads, in_row - args.heads, false) + place.y, head);
-        store(args.cache, cache_row(place.x, args.kv_heads, in_row - args.heads, true) + place.y, value);
+        store_pair(args.cache, cache_row(place.x, args.kv_heads, in_row - args.heads, false) + place.y, head, value);
     }
 };
 

@@ -1,6 +1,7 @@
 // Every kernel, as one module. One translation unit pays for nvcc's start-up once.
 
 #include "activation.cu"
+#include "arrays.cu"
 #include "attention.cu"
 #include "attention_portable.cu"
 #include "copy.cu"

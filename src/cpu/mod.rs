@@ -1,6 +1,7 @@
 //! SIMD kernels, chosen at run time. Each op has the file name that it has in `reference`.
 
 mod activation;
+mod arrays;
 mod attention;
 mod ceilings;
 mod copy;
@@ -31,6 +32,7 @@ use self::matmul::{Band, Right};
 use self::memory::Arena;
 use self::team::Team;
 use crate::numerics::{Numerics, Operand, Order};
+use crate::ops::array::ArrayBackend;
 use crate::ops::{
     Attention, Backend, CacheShape, Data, Epilogue, Experts, Format, Indices, KvCache, Norm, Opaque, Outcome, Readout,
     Reduction, Shape, Softmax, Tensor, Unpacked, Weights, WeightsSource,
@@ -115,6 +117,10 @@ impl Backend for Cpu {
 
     fn set_order(&mut self, order: Order) {
         self.order = order;
+    }
+
+    fn arrays(&mut self) -> Option<&mut dyn ArrayBackend> {
+        Some(self)
     }
 
     fn probe_ceilings(&mut self, operand: Operand) -> Result<Option<[f64; 2]>> {

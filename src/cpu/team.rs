@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::DefaultFloats;
+use crate::ops::array::Parallel;
 use crate::{Error, Result};
 
 /// How long an idle helper waits for the next op before it lets rayon put it to sleep.
@@ -27,7 +28,13 @@ type Job<'a> = &'a (dyn Fn(usize) + Sync);
 pub(super) struct Team {
     shared: Arc<Shared>,
     /// Absent when the caller works alone.
-    helpers: Option<rayon::ThreadPool>,
+    helpers: Option<Helpers>,
+}
+
+enum Helpers {
+    Own(rayon::ThreadPool),
+    /// The host program's threads.
+    Hosted(Parallel),
 }
 
 struct Shared {
@@ -63,9 +70,15 @@ impl Team {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(|i| format!("samebits-{i}"));
         let helpers = (threads > 1).then(|| pool.build()).transpose();
         let helpers = helpers.map_err(|error| Error::Device(format!("can't start {threads} threads: {error}")))?;
-        let seats = (0..threads).map(|_| Seat::default()).collect();
-        let shared = Shared { seats, job: AtomicPtr::default(), unfinished: 0.into(), panic: None.into() };
-        Ok(Self { shared: Arc::new(shared), helpers })
+        Ok(Self { shared: Shared::new(threads), helpers: helpers.map(Helpers::Own) })
+    }
+
+    /// Takes the host program's threads in place of its own.
+    pub fn host(&mut self, threads: usize, parallel: Parallel) {
+        if threads != self.threads() {
+            self.shared = Shared::new(threads);
+        }
+        self.helpers = (threads > 1).then_some(Helpers::Hosted(parallel));
     }
 
     pub fn threads(&self) -> usize {
@@ -100,11 +113,21 @@ impl Team {
         for (index, seat) in shared.seats[..threads].iter().enumerate().rev() {
             let [start, end] = [index, index + 1].map(|index| (tasks * index).div_ceil(threads) as u64);
             seat.tasks.store(end << 32 | start, Release);
-            if index > 0 && !seat.occupied.load(Relaxed) {
+            if let Helpers::Own(helpers) = helpers
+                && index > 0
+                && !seat.occupied.load(Relaxed)
+            {
                 seat.occupied.store(true, Relaxed);
                 let shared = Arc::clone(shared);
                 helpers.spawn(move || shared.help(index));
             }
+        }
+        if let Helpers::Hosted(parallel) = helpers {
+            let arrivals = AtomicUsize::new(0);
+            parallel(self.threads(), &|| {
+                let _floats = DefaultFloats::enter();
+                shared.work(arrivals.fetch_add(1, Relaxed) % threads);
+            });
         }
         shared.work(0);
         wait(|| shared.unfinished.load(Acquire) == 0, Duration::MAX);
@@ -116,6 +139,11 @@ impl Team {
 }
 
 impl Shared {
+    fn new(threads: usize) -> Arc<Self> {
+        let seats = (0..threads).map(|_| Seat::default()).collect();
+        Arc::new(Self { seats, job: AtomicPtr::default(), unfinished: 0.into(), panic: None.into() })
+    }
+
     fn help(&self, index: usize) {
         let _floats = DefaultFloats::enter();
         let seat = &self.seats[index];

@@ -9,6 +9,7 @@ use super::matmul::RowTiles;
 use super::view::{View, optional};
 use crate::Result;
 use crate::numerics::Order;
+use crate::ops::array::ArrayBackend;
 use crate::ops::{
     Attention, Backend, Batch, CacheShape, Data, Epilogue, Experts, Format, Indices, KvCache, Norm, Opaque, Outcome,
     Readout, Reduction, Repeated, Shape, Softmax, Tensor, Weights, WeightsSource,
@@ -29,6 +30,10 @@ impl Backend for Cuda {
 
     fn set_order(&mut self, order: Order) {
         self.order = order;
+    }
+
+    fn arrays(&mut self) -> Option<&mut dyn ArrayBackend> {
+        Some(self)
     }
 
     fn synchronize(&mut self) -> Result<()> {

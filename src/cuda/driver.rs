@@ -124,19 +124,28 @@ impl Address {
 pub struct Buffer {
     pub address: Address,
     pub bytes: usize,
+    is_owned: bool,
     context: Arc<Context>,
 }
 
 impl Buffer {
+    /// Memory that someone else keeps alive, and frees.
+    pub fn borrowed(context: &Arc<Context>, address: Address, bytes: usize) -> Self {
+        Self { address, bytes, is_owned: false, context: context.clone() }
+    }
+
     pub fn new(context: &Arc<Context>, bytes: usize, what: &'static str) -> Result<Self> {
         // SAFETY: the host never reads through this pointer.
         let address = context.allocate(bytes, what, || unsafe { result::malloc_sync(bytes.max(1)) })?;
-        Ok(Self { address: Address(address), bytes, context: context.clone() })
+        Ok(Self { address: Address(address), bytes, is_owned: true, context: context.clone() })
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        if !self.is_owned {
+            return;
+        }
         self.context.frees.fetch_add(1, Ordering::Relaxed);
         // SAFETY: the memory is ours, and the driver waits for the work that still uses it.
         self.context.clean_up(|| unsafe { result::free_sync(self.address.0) });

@@ -2,6 +2,7 @@
 //!
 //! Everything runs in order on one stream. Each `Args` struct here mirrors the one of its kernel, field for field.
 
+mod arrays;
 mod attention;
 mod backend;
 mod batch;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 
+pub use arrays::keeping_current_gpu;
 pub(crate) use driver::count;
 use driver::{Address, Context, Growing};
 use graphs::Graphs;

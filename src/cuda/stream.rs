@@ -7,12 +7,16 @@ use cudarc::driver::{result, sys};
 use super::driver::{Address, Context, Handle, Pinned, with_headroom};
 use super::module::Kernel;
 use super::narrow;
+use super::timer::Event;
 use crate::Result;
 
 const OUTBOX_BYTES: usize = 16 << 20;
 
 pub struct Stream {
+    /// `own`, except during a call on another library's arrays.
     pub raw: Handle<sys::CUstream>,
+    own: Handle<sys::CUstream>,
+    handover: Event,
     /// Uploads wait here, so that they don't make the host wait. A synchronisation empties it.
     outbox: Pinned,
     outbox_used: usize,
@@ -22,13 +26,24 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        Ok(Self {
-            outbox: Pinned::new(context, OUTBOX_BYTES)?,
-            outbox_used: 0,
-            inbox: Pinned::new(context, with_headroom(0))?,
-            raw: Handle(context.call(|| result::stream::create(result::stream::StreamKind::NonBlocking))?),
-            context: context.clone(),
-        })
+        let (outbox, inbox) = (Pinned::new(context, OUTBOX_BYTES)?, Pinned::new(context, with_headroom(0))?);
+        let handover = Event::new(context)?;
+        let own = Handle(context.call(|| result::stream::create(result::stream::StreamKind::NonBlocking))?);
+        Ok(Self { raw: own, own, handover, outbox, outbox_used: 0, inbox, context: context.clone() })
+    }
+
+    /// Goes on in another library's stream, or in our own. Calls share working memory, so the GPU is made to finish
+    /// what was queued before. The host doesn't wait.
+    pub fn switch(&mut self, foreign: Option<usize>) -> Result<()> {
+        let recorded = self.handover.record(self);
+        self.raw = self.own;
+        recorded?;
+        let next = foreign.map_or(self.own, |handle| Handle(handle as sys::CUstream));
+        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+        // SAFETY: the event is ours, and `Kernels::on_stream`'s caller vouches for a foreign stream.
+        self.context.call(|| unsafe { result::stream::wait_event(next.0, self.handover.raw.0, flags) })?;
+        self.raw = next;
+        Ok(())
     }
 
     pub fn synchronize(&mut self) -> Result<()> {
@@ -110,6 +125,6 @@ impl Drop for Stream {
     fn drop(&mut self) {
         let _ = self.synchronize();
         // SAFETY: the stream is ours.
-        self.context.clean_up(|| unsafe { result::stream::destroy(self.raw.0) });
+        self.context.clean_up(|| unsafe { result::stream::destroy(self.own.0) });
     }
 }

@@ -50,18 +50,18 @@ impl Cuda {
     }
 }
 
-struct Event {
-    raw: Handle<sys::CUevent>,
+pub struct Event {
+    pub raw: Handle<sys::CUevent>,
     context: Arc<Context>,
 }
 
 impl Event {
-    fn new(context: &Arc<Context>) -> Result<Self> {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
         let raw = Handle(context.call(|| result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT))?);
         Ok(Self { raw, context: context.clone() })
     }
 
-    fn record(&self, stream: &Stream) -> Result<()> {
+    pub fn record(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the event and the stream are alive.
         Ok(self.context.call(|| unsafe { result::event::record(self.raw.0, stream.raw.0) })?)
     }

@@ -3,6 +3,7 @@
 //! Ops work on [`Tensor`](crate::ops::Tensor)s, which stay on the device between calls. [`slices`] has a one-call form
 //! of each for data in host memory.
 
+pub mod arrays;
 pub mod cases;
 mod check;
 mod memory;

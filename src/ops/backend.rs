@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::time::Duration;
 
+use super::array::ArrayBackend;
 use super::{
     Attention, Batch, CacheShape, Data, Format, Indices, KvCache, Outcome, Readout, Shape, Tensor, Unpacked, Weights,
     WeightsSource,
@@ -117,6 +118,10 @@ pub(crate) trait Backend: Send {
         Ok(())
     }
     fn set_order(&mut self, order: Order);
+    /// Its ops on another library's arrays, if it has them.
+    fn arrays(&mut self) -> Option<&mut dyn ArrayBackend> {
+        None
+    }
     /// Waits until every op issued so far has finished.
     fn synchronize(&mut self) -> Result<()> {
         Ok(())
@@ -184,7 +189,7 @@ pub(crate) trait Backend: Send {
     }
     /// `x` holds the weights' operand.
     fn experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()>;
-    /// `out` may have any format.
+    /// `out` may have any format. If `qkv` holds only queries, the cache already has their keys and values.
     fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut KvCache, out: &mut Tensor) -> Result<()>;
     /// One result for each row; a row that fails is `Error::Logits`.
     fn read_out(&mut self, logits: &Tensor, readouts: &[Readout]) -> Result<Vec<Result<Outcome>>>;

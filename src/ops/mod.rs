@@ -1,5 +1,6 @@
 //! What the ops work on: tensors, weights, batches, the cache and sampling settings, and the trait of a back end.
 
+pub(crate) mod array;
 mod attention;
 mod backend;
 mod sampling;

@@ -45,17 +45,7 @@ impl Cache {
     #[inline(always)]
     pub unsafe fn write<S: Simd>(&self, simd: S, keys: *mut u32, slot: usize, key: &mut [f32], value: &mut [f32]) {
         let operand = self.shape.operand;
-        let mut finite = mask32x16::splat(simd, true);
-        for lanes in key.as_chunks_mut().0.iter_mut().chain(value.as_chunks_mut().0) {
-            let rounded = round(f32x16::load_array_ref(simd, lanes), operand);
-            finite &= rounded.is_finite();
-            rounded.store_array(lanes);
-        }
-        if !finite.all_true() {
-            key.fill(CANONICAL_NAN);
-            value.fill(0.0);
-        }
-
+        round_pair(simd, key, value, operand);
         // SAFETY: the caller's promise.
         let page = unsafe { std::slice::from_raw_parts_mut(keys, 2 * self.strip_words) };
         let (keys, values) = page.as_chunks_mut::<WIDTH>().0.split_at_mut(self.strip_words / WIDTH);
@@ -77,5 +67,56 @@ impl Cache {
             };
             words.store_array(step);
         }
+    }
+
+    /// [`write`](Self::write) of all the positions of a page, which lie one after another in `keys` and `values`.
+    ///
+    /// # Safety
+    /// As for `write`, with `page` in place of its `keys`.
+    #[inline(always)]
+    pub unsafe fn write_page<S: Simd>(&self, simd: S, page: *mut u32, keys: &mut [f32], values: &mut [f32]) {
+        let (operand, width) = (self.shape.operand, keys.len() / PAGE);
+        for (key, value) in keys.chunks_exact_mut(width).zip(values.chunks_exact_mut(width)) {
+            round_pair(simd, key, value, operand);
+        }
+        // SAFETY: the caller's promise.
+        let page = unsafe { std::slice::from_raw_parts_mut(page, 2 * self.strip_words) };
+        let (key_steps, value_steps) = page.as_chunks_mut::<WIDTH>().0.split_at_mut(self.strip_words / WIDTH);
+        for (square, steps) in key_steps.chunks_mut(WIDTH).enumerate() {
+            let (mut slots, start) = ([u32x16::splat(simd, 0); PAGE], square * WIDTH * depth(operand));
+            for (words, key) in slots.iter_mut().zip(keys.chunks_exact(width)) {
+                let first = load(simd, key, start, 0.0);
+                *words = match operand {
+                    Operand::F32 => first.to_bits(),
+                    Operand::Bf16 => pair(first, load(simd, key, start + WIDTH, 0.0)),
+                };
+            }
+            transpose(&mut slots);
+            slots.iter().zip(steps).for_each(|(words, step)| words.store_array(step));
+        }
+        for (strip, steps) in value_steps.chunks_exact_mut(PAGE / depth(operand)).enumerate() {
+            for (step, slots) in steps.iter_mut().zip(values.chunks_exact(width * depth(operand))) {
+                let mut words = load(simd, slots, strip * WIDTH, 0.0).to_bits();
+                if operand == Operand::Bf16 {
+                    words |= load(simd, slots, width + strip * WIDTH, 0.0).to_bits() >> 16;
+                }
+                words.store_array(step);
+            }
+        }
+    }
+}
+
+/// Makes operands of a position's key and value, or the marks of a bad position.
+#[inline(always)]
+fn round_pair<S: Simd>(simd: S, key: &mut [f32], value: &mut [f32], operand: Operand) {
+    let mut finite = mask32x16::splat(simd, true);
+    for lanes in key.as_chunks_mut().0.iter_mut().chain(value.as_chunks_mut().0) {
+        let rounded = round(f32x16::load_array_ref(simd, lanes), operand);
+        finite &= rounded.is_finite();
+        rounded.store_array(lanes);
+    }
+    if !finite.all_true() {
+        key.fill(CANONICAL_NAN);
+        value.fill(0.0);
     }
 }

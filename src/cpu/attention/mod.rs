@@ -4,11 +4,13 @@
 //! tile of the cache once. When units are too few for the threads, each span of a unit is a task of its own.
 
 mod cache;
+mod stored;
 mod tiles;
 
 use std::ops::Range;
 
 pub(super) use cache::Cache;
+pub(super) use stored::store_pages;
 use tiles::Partials;
 
 use super::Cpu;
@@ -156,8 +158,12 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Stores the keys and values of some of a unit's positions, whose pages no other task may be using.
+    /// Stores the keys and values of some of a unit's positions, whose pages no other task may be using. Rows of
+    /// only queries have none.
     fn write_cache(&self, unit: &Unit, positions: Range<usize>, scratch: &mut [f32]) {
+        if self.qkv.shape.cols == self.attention.heads * self.shape.head_dim {
+            return;
+        }
         let (key, value) = scratch[..2 * self.width].split_at_mut(self.width);
         let head = self.attention.heads + unit.kv_head;
         for head in [head, head + self.shape.kv_heads] {

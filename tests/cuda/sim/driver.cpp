@@ -9,8 +9,10 @@
 #include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -56,8 +58,8 @@ struct Function {
     uint32_t shared_limit = 48 * 1024;
 };
 
-using Graph = std::vector<std::function<void()>>;
-using Event = std::chrono::steady_clock::time_point;
+using Graph = std::deque<std::function<void()>>;
+using Clock = std::chrono::steady_clock;
 using Allocations = std::map<const char*, size_t>;
 
 struct Stream {
@@ -66,17 +68,30 @@ struct Stream {
 
     void add(std::function<void()> work) { (captured ? *captured : queue).push_back(std::move(work)); }
 
+    void step() {
+        const auto work = std::move(queue.front());
+        queue.pop_front();
+        work();
+    }
+
     void drain() {
-        for (const auto& work : queue) work();
-        queue.clear();
+        while (!queue.empty()) step();
     }
 };
+
+// The latest record of an event. It has a time once its stream has come that far.
+struct Record {
+    Stream* stream;
+    std::optional<Clock::time_point> time;
+};
+using Event = std::shared_ptr<Record>;
 
 const Gpu* const gpu = chosen_gpu();
 const size_t total_memory = std::strtoull(setting("CUDA_SIM_MEMORY_MIB", "8192"), nullptr, 10) << 20;
 size_t used_memory;
 Allocations device_memory, pinned_memory;
-std::set<Stream*> streams;
+Stream default_stream;
+std::set<Stream*> streams = {&default_stream};
 std::mutex mutex;
 thread_local void* current_context;
 
@@ -88,6 +103,13 @@ struct Call {
         if (!current_context) fault("the calling thread has no context");
     }
 };
+
+// The handles 0 and 1 both name the default stream.
+Stream& named(Stream* handle) {
+    if (reinterpret_cast<uintptr_t>(handle) <= 1) return default_stream;
+    if (!streams.count(handle)) fault("%p is not a stream", static_cast<void*>(handle));
+    return *handle;
+}
 
 void trace(const char* event, const char* detail = "") {
     static FILE* const file = std::fopen(setting("CUDA_SIM_TRACE", ""), "a");
@@ -130,8 +152,9 @@ size_t remove_allocation(Allocations& allocations, char* start) {
 }
 
 // A copy to or from pageable memory may wait for the stream, so it counts as a synchronisation.
-Result copy(void* to, const void* from, size_t bytes, const void* host, Stream& stream) {
+Result copy(void* to, const void* from, size_t bytes, const void* host, Stream* handle) {
     const Call call;
+    Stream& stream = named(handle);
     check_range(host == to ? from : to, bytes);
     stream.add([=] { std::memcpy(to, from, bytes); });
     if (!holds(pinned_memory, host, bytes)) synchronize(stream);
@@ -183,6 +206,7 @@ Result cuDeviceGetAttribute(int* value, int attribute, int) {
 
 Result cuDevicePrimaryCtxRetain(void** context, int) { return give<void*>(context, &mutex); }
 Result cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
+Result cuCtxGetCurrent(void** context) { return give(context, current_context); }
 Result cuCtxSetCurrent(void* context) { return give(&current_context, context); }
 
 Result cuMemGetInfo_v2(size_t* free, size_t* total) {
@@ -218,16 +242,16 @@ Result cuMemFreeHost(char* start) {
 Result cuMemsetD8Async(char* start, unsigned char byte, size_t bytes, Stream* stream) {
     const Call call;
     check_range(start, bytes);
-    stream->add([=] { fill(start, byte, bytes); });
+    named(stream).add([=] { fill(start, byte, bytes); });
     return SUCCESS;
 }
 
 Result cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
-    return copy(to, from, bytes, from, *stream);
+    return copy(to, from, bytes, from, stream);
 }
 
 Result cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
-    return copy(to, from, bytes, to, *stream);
+    return copy(to, from, bytes, to, stream);
 }
 
 // The kernels are linked in, so the image is not looked at.
@@ -270,7 +294,7 @@ Result cuLaunchKernel(Function* function, uint32_t blocks, uint32_t grid_y, uint
     }
     if (shared_bytes > function->shared_limit) fault("%s is not allowed %u shared bytes", launch.name, shared_bytes);
     trace("launch", launch.name);
-    stream->add([launch, args = std::vector<char>(*parameters, *parameters + function->geometry->args_bytes)] {
+    named(stream).add([launch, args = std::vector<char>(*parameters, *parameters + function->geometry->args_bytes)] {
         run(launch, args.data());
     });
     return SUCCESS;
@@ -291,7 +315,7 @@ Result cuStreamDestroy_v2(Stream* stream) {
 
 Result cuStreamSynchronize(Stream* stream) {
     const Call call;
-    synchronize(*stream);
+    synchronize(named(stream));
     return SUCCESS;
 }
 
@@ -320,7 +344,7 @@ Result cuGraphExecDestroy(Graph* graph) { return destroy(graph); }
 Result cuGraphLaunch(Graph* graph, Stream* stream) {
     const Call call;
     trace("replay");
-    for (const auto& work : *graph) stream->add(work);
+    for (const auto& work : *graph) named(stream).add(work);
     return SUCCESS;
 }
 
@@ -329,12 +353,22 @@ Result cuEventDestroy_v2(Event* event) { return destroy(event); }
 
 Result cuEventRecord(Event* event, Stream* stream) {
     const Call call;
-    stream->add([=] { *event = Event::clock::now(); });
+    *event = std::make_shared<Record>(Record{&named(stream), {}});
+    named(stream).add([record = *event] { record->time = Clock::now(); });
+    return SUCCESS;
+}
+
+Result cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+    const Call call;
+    named(stream).add([record = *event] {
+        while (record && !record->time) record->stream->step();
+    });
     return SUCCESS;
 }
 
 Result cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
-    return give(milliseconds, std::chrono::duration<float, std::milli>(*end - *start).count());
+    if (!*start || !*end || !(*start)->time || !(*end)->time) fault("an event is timed before it has happened");
+    return give(milliseconds, std::chrono::duration<float, std::milli>(*(*end)->time - *(*start)->time).count());
 }
 
 }  // extern "C"

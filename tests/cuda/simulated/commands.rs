@@ -119,5 +119,5 @@ fn gpu_check_runs_every_stage_that_needs_no_hardware() {
     assert_eq!(report["simulated"], true);
     let stages = report["stages"].as_array().unwrap().iter();
     let skipped: Vec<_> = stages.filter(|stage| stage["status"] != "passed").map(|stage| &stage["name"]).collect();
-    assert_eq!(skipped, ["memcheck", "racecheck", "peers"], "{report}");
+    assert_eq!(skipped, ["memcheck", "racecheck", "peers", "tensors"], "{report}");
 }

@@ -1,0 +1,113 @@
+//! Computing on another library's arrays, on its stream.
+
+use std::sync::OnceLock;
+
+use cudarc::driver::{result, sys};
+
+use super::attention::cache_layer;
+use super::driver::{Address, Buffer, with_headroom};
+use super::view::{DEPTH_UNIT, View};
+use super::weights::{CHUNK_BYTES, PANEL, Packed};
+use super::{Cuda, WARP, count};
+use crate::Result;
+use crate::ops::array::{ArrayBackend, PageSource, Pairs, Strided};
+use crate::ops::{Backend, Data, Epilogue, Format, KvCache, Opaque, PAGE, Shape, Tensor, Weights};
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct ArrayArgs {
+    array: Strided,
+    tensor: View,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct PackArgs {
+    weights: Strided,
+    chunks: View,
+    chunks_per_output: usize,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct StoreArgs {
+    pairs: Pairs,
+    cache: View,
+    pages: Address,
+    kv_heads: u32,
+    head_dim: u32,
+}
+
+impl ArrayBackend for Cuda {
+    fn use_stream(&mut self, stream: Option<usize>) -> Result<()> {
+        self.stream.switch(stream)
+    }
+
+    fn borrow(&mut self, array: &Strided, _writable: bool) -> Option<Data<'static>> {
+        let start = array.is_plain().then(|| array.row(0))?;
+        let view = View::plain(array.shape().rows, array.shape().cols);
+        let buffer = || Buffer::borrowed(&self.context, Address(start as u64), view.bytes());
+        (start.is_multiple_of(16) && view.stride == view.cols).then(|| Data::Device(Opaque::new(buffer())))
+    }
+
+    fn recycle(&mut self, spare: Option<Data<'static>>, shape: Shape, format: Format) -> Result<Data<'static>> {
+        let bytes = View::layout(shape, format).bytes();
+        match spare.filter(|data| matches!(data, Data::Device(buffer) if buffer.get::<Buffer>().bytes >= bytes)) {
+            Some(data) => Ok(data),
+            None => Buffer::new(&self.context, with_headroom(bytes), "the GPU's working memory")
+                .map(|buffer| Data::Device(Opaque::new(buffer))),
+        }
+    }
+
+    fn import(&mut self, from: &Strided, to: &mut Tensor) -> Result<()> {
+        self.launch_over("import_array", to.on_gpu(), ArrayArgs { array: *from, tensor: to.on_gpu() })
+    }
+
+    fn export(&mut self, from: &Tensor, to: &Strided) -> Result<()> {
+        self.launch_over("export_array", from.on_gpu(), ArrayArgs { array: *to, tensor: from.on_gpu() })
+    }
+
+    /// The weights are packed into the working memory of this one op.
+    fn multiply_by(&mut self, x: &Tensor, weights: &Strided, bias: Option<&Tensor>, out: &mut Tensor) -> Result<()> {
+        let (shape, operand) = (weights.shape(), weights.dtype.operand());
+        let (panels, depth) = (shape.rows.div_ceil(PANEL), shape.cols.next_multiple_of(DEPTH_UNIT));
+        let per_chunk = CHUNK_BYTES / operand.size();
+        let (chunks, offsets) =
+            (View::dense(panels * PANEL * depth / per_chunk, per_chunk, operand), View::plain(1, panels * PANEL));
+        let [chunks_data, offsets_data] = self.scratch([chunks.bytes(), offsets.bytes()])?;
+        let (chunks, chunks_per_output) = (chunks.at(chunks_data), depth / per_chunk);
+        self.launch_over("pack_array", chunks, PackArgs { weights: *weights, chunks, chunks_per_output })?;
+        // The kernels read a whole panel's bias, which may be more than the tensor has.
+        if let Some(bias) = bias {
+            self.copy(bias.on_gpu(), Address::default(), bias.on_gpu().at(offsets_data))?;
+        }
+        let borrow = |view: View| Buffer::borrowed(&self.context, view.data, view.bytes());
+        let bias = bias.map(|_| borrow(offsets.at(offsets_data)));
+        let data = Opaque::new(Packed { weights: borrow(chunks), bias, panels, depth });
+        let weights = Weights { shape, operand, groups: 1, gated: false, data, device: x.device };
+        self.matmul(x, &weights, Epilogue::Store, out)
+    }
+
+    fn store_pages(&mut self, pairs: &Pairs, sources: &[PageSource], cache: &mut KvCache) -> Result<()> {
+        let (shape, threads) = (cache.shape, self.kernel("store_pages")?.threads);
+        let [pages] = self.scratch([size_of_val(sources)])?;
+        self.stream.upload(pages, sources)?;
+        let cache = cache_layer(shape).at(cache.data.get::<Buffer>().address);
+        let args =
+            StoreArgs { pairs: *pairs, cache, pages, kv_heads: shape.kv_heads as u32, head_dim: shape.head_dim as u32 };
+        self.launch("store_pages", sources.len() * shape.kv_heads * PAGE * WARP / threads, threads, args)
+    }
+}
+
+/// Calls `work`, and then gives this thread back the CUDA context that it had, which its host takes for its current GPU.
+pub fn keeping_current_gpu<T>(work: impl FnOnce() -> T) -> T {
+    static HAS_DRIVER: OnceLock<bool> = OnceLock::new();
+    let current: Option<sys::CUcontext> =
+        HAS_DRIVER.get_or_init(|| count().is_ok()).then(|| result::ctx::get_current().ok()?).flatten();
+    let result = work();
+    if let Some(context) = current {
+        // SAFETY: the host holds its context. If this fails the driver has, and the host's next call will say so.
+        let _ = unsafe { result::ctx::set_current(context) };
+    }
+    result
+}
