@@ -1,0 +1,165 @@
+"""The engine."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import _native
+from ._types import Numerics, Prompt, Receipt, SamplingParams, Score, Verdict
+
+
+class Model:
+    """A language model whose results don't depend on the batch or the device.
+
+    Calls release the GIL and answer Ctrl-C. Those from several threads take turns.
+
+    >>> model = Model("random:tiny")
+    >>> receipts = model.generate("Hello", SamplingParams(temperature=0.8, seed=1, max_tokens=8))
+    >>> all(model.verify(receipts))
+    True
+    """
+
+    def __init__(
+        self,
+        name_or_path: str | os.PathLike[str] = _native.DEFAULT_MODEL,
+        *,
+        device: str = "auto",
+        numerics: Numerics = "portable",
+        revision: str | None = None,
+        threads: int | None = None,
+        max_batch: int | None = None,
+        cache_memory: int | None = None,
+    ) -> None:
+        """Loads a Hugging Face id or a folder. The options are the command's; `cache_memory` is in MiB."""
+        self._name = os.fspath(name_or_path)
+        self._engine = _native.Engine(self._name, revision, (str(device), numerics, threads), (max_batch, cache_memory))
+
+    def __repr__(self) -> str:
+        return f"<samebits.Model {self._name} on {self._engine.device}>"
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        date: str | None = None,
+        keep_going: bool = False,
+    ) -> list[Receipt]:
+        """Completes one prompt or many, and returns a receipt for each sample of each, in order.
+
+        Text gets the chat template unless `raw`. A prompt that can't be run raises ValueError, or with `keep_going`
+        gets a record of its `error`.
+        """
+        framing = framing_json(raw, system, chat_template_kwargs, date)
+        return self._generate(jobs(prompts, sampling_params), framing, keep_going, _native.random_seed())
+
+    def _generate(
+        self, jobs: list[tuple[str, SamplingParams]], framing: str, keep_going: bool, seed: int
+    ) -> list[Receipt]:
+        return [json.loads(line) for line in self._engine.generate(jobs, framing, keep_going, seed)]
+
+    def score(self, prompts: Prompt | Iterable[Prompt]) -> list[Score]:
+        """The log-probability of each next token of one prompt or many. Text gets no chat template."""
+        lines = self._engine.score([to_json(prompt) for prompt in batch(prompts)], framing_json(raw=True))
+        return [json.loads(line) for line in lines]
+
+    def verify(self, receipts: Iterable[Receipt | str]) -> list[Verdict]:
+        """Recomputes receipts, which may be the lines of a file, and returns a verdict for each, in order."""
+        return [Verdict(**json.loads(line)) for line in self._engine.verify(receipt_lines(receipts))]
+
+    def audit(
+        self,
+        prompt: Prompt = "Tell me about Richard Feynman",
+        sampling_params: SamplingParams | None = None,
+        *,
+        runs: int = 1000,
+        max_batch: int = 64,
+        control: bool = False,
+        html: str | os.PathLike[str] | None = None,
+        raw: bool = False,
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        date: str | None = None,
+    ) -> dict[str, Any]:
+        """Runs one prompt many times in changing batches, and returns what `samebits audit --json` prints.
+
+        By default it generates 100 tokens at temperature 0. `control` audits kernels that aren't batch-invariant, and
+        `html` names a file for the report as a page.
+        """
+        page = None if html is None else Path(html)
+        if page and (page.is_dir() or not page.parent.is_dir()):
+            raise FileNotFoundError(f"can't write {page}: it must be a file in a folder that exists")
+        framing = framing_json(raw, system, chat_template_kwargs, date)
+        params = sampling_params or SamplingParams()
+        report, text = self._engine.audit(to_json(prompt), params, framing, (runs, max_batch, control))
+        if page:
+            page.write_text(text, encoding="utf-8")
+        return dict(json.loads(report))
+
+
+def batch(prompts: Prompt | Iterable[Prompt]) -> list[Any]:
+    """The prompts as a list, even if there is just one."""
+    if isinstance(prompts, str):
+        return [prompts]
+    if isinstance(prompts, Mapping | bytes):
+        raise TypeError(f"a prompt is text, token ids or a list of messages, not {type(prompts).__name__}")
+    items: list[Any] = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    is_one = items and (isinstance(items[0], Mapping) or not isinstance(items[0], Iterable))
+    return [items] if is_one else items
+
+
+def for_each(params: SamplingParams | Sequence[SamplingParams] | None, count: int) -> Sequence[SamplingParams]:
+    """The parameters of each of `count` prompts or rows."""
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not all(isinstance(one, SamplingParams) for one in params):
+        raise TypeError("sampling_params must be a samebits.SamplingParams or a list of them")
+    if len(params) != count:
+        raise ValueError(f"{len(params)} sampling_params don't fit a batch of {count}")
+    return params
+
+
+def jobs(
+    prompts: Prompt | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None
+) -> list[tuple[str, SamplingParams]]:
+    """Each prompt as JSON, with its parameters."""
+    texts = [to_json(prompt) for prompt in batch(prompts)]
+    return list(zip(texts, for_each(params, len(texts)), strict=True))
+
+
+def framing_json(
+    raw: bool = False,
+    system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    date: str | None = None,
+) -> str:
+    """How text and messages become prompts."""
+    return to_json([raw, system, chat_template_kwargs or {}, date])
+
+
+def receipt_lines(receipts: Iterable[Receipt | str]) -> list[str]:
+    """Each receipt as JSON. A file's BOM and blank lines are left out."""
+    if isinstance(receipts, str | bytes | Mapping):
+        raise TypeError("receipts must be a list of receipts, or an open file of them")
+    lines = (one.lstrip("\ufeff").strip() if isinstance(one, str) else to_json(one) for one in receipts)
+    return [line for line in lines if line]
+
+
+def to_json(value: object) -> str:
+    """JSON that also takes arrays, NumPy's numbers and any mapping or sequence."""
+
+    def plain(other: Any) -> object:
+        if hasattr(other, "tolist"):
+            return other.tolist()
+        if isinstance(other, Mapping):
+            return dict(other)
+        if isinstance(other, Sequence) and not isinstance(other, bytes):
+            return list(other)
+        raise TypeError(f"{type(other).__name__} can't be part of a prompt or a receipt")
+
+    return json.dumps(value, default=plain)

@@ -1,0 +1,79 @@
+"""What the engine takes and gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypedDict
+
+Numerics: TypeAlias = Literal["portable", "hopper"]
+
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+"""Text, token ids, or messages with a `role` and a `content`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens, with vLLM's names. What is None comes from the model's generation_config.json."""
+
+    n: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    """0 or -1 keeps all."""
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    """If None, one is drawn for the call, and each receipt reports it."""
+    max_tokens: int | None = None
+    ignore_eos: bool | None = None
+    stop: str | Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.top_k == -1:
+            object.__setattr__(self, "top_k", 0)
+        if isinstance(self.stop, str):
+            object.__setattr__(self, "stop", [self.stop])
+
+
+class Receipt(TypedDict, total=False):
+    """One line of `samebits generate --json`. The record of a prompt that failed has only `index` and `error`."""
+
+    index: int
+    version: int
+    numerics: dict[str, Any]
+    model: dict[str, Any]
+    prompt: dict[str, Any]
+    prompt_token_ids: list[int]
+    sampling: dict[str, Any]
+    token_ids: list[int]
+    text: str
+    finish_reason: Literal["stop", "length"]
+    logprobs: list[float]
+    step_digests: list[str]
+    digest: str
+    error: str
+
+
+class Score(TypedDict):
+    """What `samebits score --json` prints. There is a log-probability for each token after the first."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    total_logprob: float
+    digest: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What recomputing a receipt showed. It is true only if the receipt was verified."""
+
+    kind: Literal["verified", "diverged", "other_model", "error"]
+    message: str = ""
+    field: str | None = None
+    """The first field of the receipt that is wrong."""
+    step: int | None = None
+
+    def __bool__(self) -> bool:
+        return self.kind == "verified"
