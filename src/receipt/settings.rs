@@ -139,7 +139,13 @@ impl Settings {
     /// The neutral `max_tokens` is the model's context. An unset seed is drawn at random, except at temperature 0,
     /// where it has no effect and is 0.
     pub fn resolve(self, checkpoint: &Checkpoint) -> Result<Parameters> {
-        let (settings, neutral) = (self.or(Self::recommended(checkpoint)?), Sampling::default());
+        let config = checkpoint.config();
+        self.or(Self::recommended(checkpoint)?).or_neutral(config.context, config.vocabulary)
+    }
+
+    /// The part of [`resolve`](Self::resolve) that needs no checkpoint.
+    pub(crate) fn or_neutral(self, context: usize, vocabulary: usize) -> Result<Parameters> {
+        let (settings, neutral) = (self, Sampling::default());
         let temperature = settings.temperature.unwrap_or(neutral.temperature);
         let parameters = Parameters {
             temperature,
@@ -152,11 +158,11 @@ impl Settings {
             logit_bias: settings.logit_bias.unwrap_or_default(),
             seed: settings.seed.map_or_else(|| if temperature == 0.0 { Ok(0) } else { Self::random_seed() }, Ok)?,
             sample: 0,
-            max_tokens: settings.max_tokens.unwrap_or(checkpoint.config().context),
+            max_tokens: settings.max_tokens.unwrap_or(context),
             ignore_eos: settings.ignore_eos.unwrap_or(false),
             stop: settings.stop.unwrap_or_default(),
         };
-        parameters.sampling().validate(checkpoint.config().vocabulary)?;
+        parameters.sampling().validate(vocabulary)?;
         crate::text::check_stops(&parameters.stop)?;
         if parameters.max_tokens == 0 {
             return Err(Error::Parameter { name: "max_tokens", problem: "must be at least 1, not 0".into() });

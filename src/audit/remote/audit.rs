@@ -241,11 +241,13 @@ impl<'a> Session<'a> {
         let seen = &self.seen[&probe];
         let mut circumstances =
             Circumstances { batch_size: load, is_baseline: !wave.is_loaded(), ..Default::default() };
-        match wave.factor {
+        match (wave.factor, probe) {
             // A server that turns all but one request away has had no load.
             _ if load == 1 && wave.is_loaded() => {}
-            LENGTH | LOADED_LENGTH => circumstances.note(wave.factor, seen.prompt_tokens),
-            factor => circumstances.note(factor, wave.is_loaded().then_some(load)),
+            (LENGTH | LOADED_LENGTH, Probe::Long(aim)) => {
+                circumstances.note(wave.factor, seen.prompt_tokens.or(Some(aim)))
+            }
+            (factor, _) => circumstances.note(factor, wave.is_loaded().then_some(load)),
         }
         self.setup.fingerprints.extend(reply.fingerprint.clone());
         self.comparison.record(seen.request, &run(reply), &circumstances);

@@ -17,12 +17,13 @@ use super::setup::fields_of;
 use super::{Progress, Setup, check_count};
 use crate::checkpoint::DEFAULT_MODEL;
 use crate::openai::{Client, Reply};
-use crate::ops::{MAX_VOCABULARY, Sampling};
+use crate::ops::MAX_VOCABULARY;
 use crate::receipt::{Parameters, Settings};
 use crate::text::Prompt;
 use crate::{Error, Result};
 
 const MAX_IN_FLIGHT: usize = 4096;
+const DEFAULT_TOKENS: usize = 100;
 /// A server is given up on when it has failed this many times in a row, retries and all.
 const MOST_FAILURES: usize = 5;
 /// How often a job that waits for a server asks whether to go on.
@@ -54,24 +55,9 @@ impl Remote {
     /// The settings, checked, with neutral values for those that are left to the server.
     fn parameters(&self) -> Result<Parameters> {
         check_count("max_batch", self.max_in_flight, MAX_IN_FLIGHT)?;
-        let (settings, neutral) = (self.settings.clone(), Sampling::greedy());
-        let parameters = Parameters {
-            temperature: settings.temperature.unwrap_or(neutral.temperature),
-            top_k: settings.top_k.unwrap_or(neutral.top_k),
-            top_p: settings.top_p.unwrap_or(neutral.top_p),
-            min_p: settings.min_p.unwrap_or(neutral.min_p),
-            repetition_penalty: settings.repetition_penalty.unwrap_or(neutral.repetition_penalty),
-            frequency_penalty: settings.frequency_penalty.unwrap_or(neutral.frequency_penalty),
-            presence_penalty: settings.presence_penalty.unwrap_or(neutral.presence_penalty),
-            logit_bias: settings.logit_bias.unwrap_or_default(),
-            seed: settings.seed.unwrap_or(neutral.seed),
-            sample: 0,
-            max_tokens: settings.max_tokens.unwrap_or(100),
-            ignore_eos: settings.ignore_eos.unwrap_or(false),
-            stop: settings.stop.unwrap_or_default(),
-        };
-        check_count("max_tokens", parameters.max_tokens, u32::MAX as usize)?;
-        parameters.sampling().validate(MAX_VOCABULARY).map(|()| parameters)
+        let defaults = Settings { temperature: Some(0.0), seed: Some(0), ..Settings::default() };
+        let parameters = self.settings.clone().or(defaults).or_neutral(DEFAULT_TOKENS, MAX_VOCABULARY)?;
+        check_count("max_tokens", parameters.max_tokens, u32::MAX as usize).map(|()| parameters)
     }
 
     /// The request, without its prompt. It asks for `top` log-probabilities at each step.
