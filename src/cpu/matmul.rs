@@ -122,8 +122,8 @@ impl Matmul<'_> {
                     (words, ahead, (bytes - early) / STRIPS)
                 }
                 Right::Unpacked(weights) => {
-                    let words = unpacked_strips(simd, weights, &block, scratch);
-                    (words, words.as_ptr().cast(), 0)
+                    let (words, ahead, bytes) = unpacked_strips(simd, weights, &block, scratch);
+                    (words, ahead, bytes / STRIPS)
                 }
             };
             let piece_bytes = ahead_bytes.div_ceil(block.inputs.len().div_ceil(piece));

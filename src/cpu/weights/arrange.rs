@@ -48,12 +48,15 @@ fn floored<S: Simd>(weights: u16x32<S>) -> u16x32<S> {
 }
 
 /// From a matrix with a row for each output. `row(column)` is where that column's weights start, unless it is padding.
+///
+/// It prefetches half a block's bytes from `stream` on, or without that the same place in the next panel.
 #[inline(always)]
 pub(super) fn from_rows<'a, S: Simd>(
     simd: S,
     row: impl Fn(usize) -> Option<(Elements<'a>, usize)>,
     (operand, inputs): (Operand, usize),
     block: &Block,
+    mut stream: Option<*const u8>,
     [out, spare]: [&mut [u32]; 2],
 ) {
     let bytes = 4 * block.steps.next_multiple_of(WIDTH);
@@ -70,8 +73,13 @@ pub(super) fn from_rows<'a, S: Simd>(
         }
         for (index, square) in strip.chunks_mut(WIDTH * WIDTH).enumerate() {
             let mut vectors = [u32x16::splat(simd, 0); WIDTH];
+            if let Some(next) = &mut stream {
+                (0..WIDTH / 2).for_each(|line| prefetch(next.wrapping_add(64 * line), Purpose::Later));
+                *next = next.wrapping_add(64 * WIDTH / 2);
+            } else {
+                rows.iter().for_each(|row| prefetch(row[index].as_ptr().wrapping_add(ahead), Purpose::Later));
+            }
             for (words, row) in vectors.iter_mut().zip(rows) {
-                prefetch(row[index].as_ptr().wrapping_add(ahead), Purpose::Later);
                 *words = u8x64::load_array_ref(simd, &row[index]).bitcast();
                 if operand == Operand::Bf16 {
                     *words = floored(((*words << 16) | (*words >> 16)).bitcast::<u16x32<S>>()).bitcast();

@@ -17,7 +17,7 @@ use super::memory::{Region, with_scratch};
 use super::simd::*;
 use crate::Result;
 use crate::numerics::{Operand, SEGMENT};
-use crate::ops::{Shape, Unpacked, WeightsSource};
+use crate::ops::{Elements, Shape, Unpacked, WeightsSource};
 
 pub(super) const STRIPS: usize = 2;
 pub(super) const PANEL: usize = STRIPS * WIDTH;
@@ -187,6 +187,7 @@ fn pack_panel<S: Simd>(
             |column| sources[column],
             (geometry.operand, geometry.inputs),
             &block,
+            None,
             [expanded, rows],
         );
         let stored = out.split_off_mut(..block.words.len()).expect("a panel holds its blocks");
@@ -199,14 +200,15 @@ fn pack_panel<S: Simd>(
     spill
 }
 
-/// Arranges a block of weights that were never packed, in `scratch`.
+/// Arranges a block of weights that were never packed, in `scratch`. It also returns where the dot should prefetch, and
+/// how many bytes.
 #[inline(always)]
 pub(super) fn unpacked_strips<'a, S: Simd>(
     simd: S,
     weights: &Unpacked,
     block: &Block,
     scratch: &'a mut [f32],
-) -> &'a [u32] {
+) -> (&'a [u32], *const u8, usize) {
     let Unpacked { elements, shape, transposed, stride, .. } = *weights;
     let (out, spare) = bytemuck::cast_slice_mut(scratch).split_at_mut(BLOCK_WORDS);
     let (out, operand) = (&mut out[..block.steps * PANEL], elements.operand());
@@ -216,9 +218,18 @@ pub(super) fn unpacked_strips<'a, S: Simd>(
             if input < shape.cols { input * stride + outputs.start..input * stride + outputs.end } else { 0..0 }
         };
         arrange::from_columns(simd, elements, row, operand, block, [out, spare]);
-    } else {
-        let row = |column| (column < outputs.len()).then(|| (elements, (outputs.start + column) * stride));
-        arrange::from_rows(simd, row, (operand, shape.cols), block, [out, spare]);
+        return (out, out.as_ptr().cast(), 0);
     }
-    out
+    // Memory is quickest front to back. So where the next panel is one run, each block fetches its share of that: half
+    // while it is arranged, and half during the dot.
+    let (start, size) = match elements {
+        Elements::Bf16(values) => (values.as_ptr().cast::<u8>(), 2),
+        Elements::F16(values) => (values.as_ptr().cast(), 2),
+        Elements::F32(values) => (values.as_ptr().cast(), 4),
+    };
+    let share = start.wrapping_add((outputs.end * stride + block.inputs.start * PANEL) * size);
+    let (is_run, half) = (stride == shape.cols && size == operand.size(), block.inputs.len() * PANEL * size / 2);
+    let row = |column| (column < outputs.len()).then(|| (elements, (outputs.start + column) * stride));
+    arrange::from_rows(simd, row, (operand, shape.cols), block, is_run.then_some(share), [out, spare]);
+    (out, share.wrapping_add(half), if is_run { half } else { 0 })
 }
