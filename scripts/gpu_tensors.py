@@ -5,12 +5,11 @@ import sys
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
-from torch.nn import functional
-
 from samebits import SamplingParams, kernels
 from samebits.testing import assert_batch_invariant
 from samebits.torch import batch_invariant
+from torch import Tensor
+from torch.nn import functional
 
 
 def attend(x: Tensor, _: Tensor) -> Tensor:

@@ -18,5 +18,5 @@ def of_torch(numerics: str) -> _native.Kernels:
     """On PyTorch's OpenMP threads, if it has them. They spin between ops, and would hold up threads of our own."""
     library = ctypes.CDLL(sys.modules["torch._C"].__file__)
     functions = [getattr(library, name, None) for name in ("GOMP_parallel", "omp_get_max_threads")]
-    addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
-    return _native.Kernels(numerics, addresses) if all(addresses) else own(numerics)
+    addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions if function]
+    return _native.Kernels(numerics, addresses) if all(functions) else own(numerics)

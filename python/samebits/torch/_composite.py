@@ -56,7 +56,8 @@ def attention(
         raise RuntimeError(f"{query.shape[1]} query heads can share {key.shape[1]} key heads only with enable_gqa")
     if is_plain(query, key, value, mask):
         return kernels.attention(query, key, value, mask, is_causal, scale)
-    result: Tensor = Attention.apply(kernels, query, key, value, mask, is_causal, scale)
+    function: Any = Attention
+    result: Tensor = function.apply(kernels, query, key, value, mask, is_causal, scale)
     return result
 
 

@@ -119,7 +119,7 @@ def on_device(kernels: Kernels, device: str) -> Iterator[tuple[str, Kernel]]:
 
 
 def registrations(kernels: Kernels) -> Iterator[Registration]:
-    composites = {"linear": linear, "scaled_dot_product_attention": attention}
+    composites: dict[str, Kernel] = {"linear": linear, "scaled_dot_product_attention": attention}
     for device in DEVICES:
         yield from ((name, device, kernel) for name, kernel in on_device(kernels, device))
         # These have no derivative of their own: PyTorch splits them into other ops above autograd, and so must we.
