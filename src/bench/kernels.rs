@@ -43,6 +43,8 @@ pub enum Kernel {
 /// Runs the op on its input, which is the whole batch or else its last row alone. Returns any result on the host.
 pub(super) type Op = Box<dyn FnMut(&mut Device, &Tensor, &mut Tensor) -> Result<Vec<f32>>>;
 
+type Distance = dyn Fn(&[f32]) -> f64;
+
 /// A kernel with its data on a device, ready to be run many times.
 pub struct Workload {
     pub(super) cost: Cost,
@@ -50,7 +52,7 @@ pub struct Workload {
     pub(super) out: Tensor<'static>,
     pub(super) op: Op,
     /// The error of a result for the last row.
-    pub(super) error: Box<dyn Fn(&[f32]) -> f64>,
+    pub(super) error: Box<Distance>,
 }
 
 impl Kernel {

@@ -63,6 +63,7 @@ pub(crate) enum Data<'a> {
         start: usize,
     },
     /// Memory that only its back end can read.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only a GPU has any"))]
     Device(Opaque),
 }
 
@@ -142,6 +143,7 @@ impl Tensor<'_> {
 pub struct Indices {
     pub(crate) values: Vec<u32>,
     /// The back end's copy, if it needs one. It is kept from one filling to the next.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only a GPU needs one"))]
     pub(crate) data: Option<Opaque>,
     pub(crate) device: u64,
 }

@@ -101,7 +101,7 @@ def portable_dot(x: Floats, w: Floats) -> Floats:
     total = np.zeros((len(x), len(w)), f32)
     for start in range(0, x.shape[1], SEGMENT):
         s = np.zeros_like(total)
-        for a, b in zip(x.T[start : start + SEGMENT, :, None], w.T[start : start + SEGMENT].copy()):
+        for a, b in zip(x.T[start : start + SEGMENT, :, None], w.T[start : start + SEGMENT].copy(), strict=True):
             s = a * b + s if exact else fma(a, b, s)
         total = total + s
     return total
