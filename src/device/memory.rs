@@ -11,7 +11,10 @@ use crate::{Error, Result};
 /// More bytes than any machine has. Below it, no size or offset that a back end works out can overflow.
 const MAX_BYTES: usize = 1 << 46;
 
-pub(super) fn check_size(what: &'static str, bytes: usize) -> Result<()> {
+pub(super) /// Rows with no elements cost their caller nothing, but a back end keeps a little for each.
+const MAX_EMPTY_ROWS: usize = 1 << 24;
+
+fn check_size(what: &'static str, bytes: usize) -> Result<()> {
     if bytes > MAX_BYTES { Err(Error::OutOfMemory { what, bytes }) } else { Ok(()) }
 }
 
@@ -41,7 +44,7 @@ impl Device {
         }
     }
 
-    /// Lets `op` overwrite `out` as a plain tensor: in place on a CPU, through a copy from a GPU.
+    /// Lets `op` change `out` as a plain tensor: in place on a CPU, through a copy on a GPU.
     pub fn fill(
         &mut self,
         out: &mut [f32],
@@ -52,7 +55,7 @@ impl Device {
         if self.is_cpu() {
             return op(self, &mut self.wrap(shape, Format::Plain, Data::BorrowedMut(out)));
         }
-        let mut tensor = self.zeros(shape, Format::Plain)?;
+        let mut tensor = self.tensor(out, shape)?;
         op(self, &mut tensor)?;
         self.download(&tensor, out)
     }
@@ -89,6 +92,7 @@ impl Device {
             let (first, shape) = (parts[0].shape, part.shape);
             check_size("weights", shape.rows.max(shape.cols).saturating_mul(256))?;
             check.length(part.elements.len(), shape)?;
+            check.that(shape.cols > 0 || shape.rows <= MAX_EMPTY_ROWS, || format!("{shape} has too many empty rows"))?;
             check.that(shape.cols == first.cols, || format!("{first} and {shape} differ in columns"))?;
             let fits = operand == Operand::F32 || part.elements.operand() == operand;
             check.that(fits, || format!("the matrix {shape} would lose precision as bf16"))?;

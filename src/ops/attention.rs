@@ -50,7 +50,8 @@ impl KvCache {
 /// One sequence's share of a batch: consecutive rows at consecutive positions.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Sequence {
-    /// The position of its first row. Earlier positions must be in the cache.
+    /// The position of its first row. Earlier positions must have been written to its pages, or its results are
+    /// unspecified.
     pub start: usize,
     /// Its rows in this batch.
     pub rows: usize,
