@@ -11,10 +11,10 @@ use crate::{Error, Result};
 /// More bytes than any machine has. Below it, no size or offset that a back end works out can overflow.
 const MAX_BYTES: usize = 1 << 46;
 
-pub(super) /// Rows with no elements cost their caller nothing, but a back end keeps a little for each.
+/// Rows with no elements cost their caller nothing, but a back end keeps a little for each.
 const MAX_EMPTY_ROWS: usize = 1 << 24;
 
-fn check_size(what: &'static str, bytes: usize) -> Result<()> {
+pub(super) fn check_size(what: &'static str, bytes: usize) -> Result<()> {
     if bytes > MAX_BYTES { Err(Error::OutOfMemory { what, bytes }) } else { Ok(()) }
 }
 
