@@ -6,7 +6,7 @@ use pyo3::exceptions::{PyBufferError, PyIndexError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use samebits::device::arrays::{self, Array, DenseAttention, keeping_current_gpu, product_shape};
+use samebits::device::arrays::{self, Array, DenseAttention, product_shape};
 use samebits::ops::{Pick, Readout, Reduction, Sampler, Softmax};
 use samebits::{Device, DeviceOptions, Numerics, Target};
 
@@ -191,7 +191,7 @@ impl Kernels {
             let waited = if stream.is_none() { kernels.device().synchronize() } else { Ok(()) };
             Ok((kernels, waited.and(result)))
         };
-        let (kernels, result) = py.detach(|| if target == Target::Cpu { work() } else { keeping_current_gpu(work) })?;
+        let (kernels, result) = py.detach(work)?;
         idle().push((target, kernels));
         Ok(result?)
     }

@@ -124,10 +124,12 @@ impl Team {
         }
         if let Helpers::Hosted(parallel) = helpers {
             let arrivals = AtomicUsize::new(0);
-            parallel(self.threads(), &|| {
+            let help = || {
                 let _floats = DefaultFloats::enter();
                 shared.work(arrivals.fetch_add(1, Relaxed) % threads);
-            });
+            };
+            // The seats must be emptied even if the host fails, or a later op would find these tasks.
+            shared.keep_panic(|| parallel(self.threads(), &help));
         }
         shared.work(0);
         wait(|| shared.unfinished.load(Acquire) == 0, Duration::MAX);
@@ -153,6 +155,13 @@ impl Shared {
         seat.occupied.store(false, Relaxed);
     }
 
+    /// Holds back a panic in `work` until the op is over.
+    fn keep_panic(&self, work: impl FnOnce()) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(work)) {
+            *self.panic.lock().expect("nothing panics while it holds this") = Some(panic);
+        }
+    }
+
     /// Runs the tasks of this seat, then what is left at the others.
     fn work(&self, index: usize) {
         let mut finished = 0;
@@ -160,9 +169,7 @@ impl Shared {
             while let Some(task) = seat.claim() {
                 // SAFETY: the claimed task is unfinished, so `run_job` is still waiting and its job is alive.
                 let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
-                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(task))) {
-                    *self.panic.lock().expect("nothing panics while it holds this") = Some(panic);
-                }
+                self.keep_panic(|| job(task));
                 finished += 1;
             }
         }

@@ -1,14 +1,10 @@
 //! Computing on another library's arrays, on its stream.
 
-use std::sync::OnceLock;
-
-use cudarc::driver::{result, sys};
-
 use super::attention::cache_layer;
 use super::driver::{Address, Buffer, with_headroom};
 use super::view::{DEPTH_UNIT, View};
 use super::weights::{CHUNK_BYTES, PANEL, Packed};
-use super::{Cuda, WARP, count};
+use super::{Cuda, WARP};
 use crate::Result;
 use crate::ops::array::{ArrayBackend, PageSource, Pairs, Strided};
 use crate::ops::{Backend, Data, Epilogue, Format, KvCache, Opaque, PAGE, Shape, Tensor, Weights};
@@ -97,17 +93,4 @@ impl ArrayBackend for Cuda {
             StoreArgs { pairs: *pairs, cache, pages, kv_heads: shape.kv_heads as u32, head_dim: shape.head_dim as u32 };
         self.launch("store_pages", sources.len() * shape.kv_heads * PAGE * WARP / threads, threads, args)
     }
-}
-
-/// Calls `work`, and then gives this thread back the CUDA context that it had, which its host takes for its current GPU.
-pub fn keeping_current_gpu<T>(work: impl FnOnce() -> T) -> T {
-    static HAS_DRIVER: OnceLock<bool> = OnceLock::new();
-    let current: Option<sys::CUcontext> =
-        HAS_DRIVER.get_or_init(|| count().is_ok()).then(|| result::ctx::get_current().ok()?).flatten();
-    let result = work();
-    if let Some(context) = current {
-        // SAFETY: the host holds its context. If this fails the driver has, and the host's next call will say so.
-        let _ = unsafe { result::ctx::set_current(context) };
-    }
-    result
 }

@@ -68,11 +68,18 @@ impl Context {
         Ok(Arc::new(Self { gpu, raw, frees: AtomicU64::new(0) }))
     }
 
-    /// Calls the driver with this context bound to the thread.
+    /// Calls the driver with this context bound to the thread. The thread then gets back the one that it had, which the
+    /// host program takes for its current GPU.
     pub fn call<T>(&self, call: impl FnOnce() -> Result<T, DriverError>) -> Result<T, DriverError> {
+        let before = result::ctx::get_current()?.unwrap_or(std::ptr::null_mut());
+        if before == self.raw.0 {
+            return call();
+        }
         // SAFETY: the context is retained for as long as `self` lives.
         unsafe { result::ctx::set_current(self.raw.0) }?;
-        call()
+        let result = call();
+        // SAFETY: the host holds its own context, if it has one.
+        unsafe { result::ctx::set_current(before) }.and(result)
     }
 
     /// Calls the driver from a destructor. A failed device keeps failing, so the next op reports the error.

@@ -63,7 +63,7 @@ impl Graphs {
             stream.context.call(|| unsafe { result::stream::begin_capture(stream.raw.0, mode) })?;
         }
         self.current = Some(Run { key, capturing, reusable: true });
-        Ok(Repeated::Issue)
+        Ok(if capturing { Repeated::Record } else { Repeated::Issue })
     }
 
     pub fn end(&mut self, complete: bool, stream: &mut Stream) -> Result<()> {

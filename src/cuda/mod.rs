@@ -24,7 +24,6 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 
-pub use arrays::keeping_current_gpu;
 pub(crate) use driver::count;
 use driver::{Address, Context, Growing};
 use graphs::Graphs;

@@ -92,7 +92,8 @@ impl Device {
             let (first, shape) = (parts[0].shape, part.shape);
             check_size("weights", shape.rows.max(shape.cols).saturating_mul(256))?;
             check.length(part.elements.len(), shape)?;
-            check.that(shape.cols > 0 || shape.rows <= MAX_EMPTY_ROWS, || format!("{shape} has too many empty rows"))?;
+            check
+                .that(shape.cols > 0 || shape.rows <= MAX_EMPTY_ROWS, || format!("{shape} has too many empty rows"))?;
             check.that(shape.cols == first.cols, || format!("{first} and {shape} differ in columns"))?;
             let fits = operand == Operand::F32 || part.elements.operand() == operand;
             check.that(fits, || format!("the matrix {shape} would lose precision as bf16"))?;

@@ -115,12 +115,18 @@ impl Device {
     ///
     /// Calls with one `key` must issue the same ops on the same objects, with the same shapes and order. What tensors,
     /// indices and batches hold may differ. `ops` must not allocate, upload or download.
-    pub(crate) fn repeat(&mut self, key: u64, ops: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        if self.backend.begin_repeat(key)? == Repeated::Replayed {
+    pub(crate) fn repeat(&mut self, key: u64, mut ops: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        let begun = self.backend.begin_repeat(key)?;
+        if begun == Repeated::Replayed {
             return Ok(());
         }
         let issued = ops(self);
-        issued.clone().and(self.backend.end_repeat(issued.is_ok()))
+        let ended = self.backend.end_repeat(issued.is_ok());
+        match issued.and(ended) {
+            // Another thread of the host program spoils a recording by synchronising the GPU.
+            Err(_) if begun == Repeated::Record => ops(self),
+            result => result,
+        }
     }
 }
 

@@ -92,8 +92,9 @@ pub struct Experts<'a> {
 pub(crate) enum Repeated {
     /// The caller must issue the ops, then call `end_repeat`.
     Issue,
+    /// The same, but they are only recorded until then. If anything fails, none of them has run.
+    Record,
     /// The back end has replayed its recording of them.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only a GPU records"))]
     Replayed,
 }
 

@@ -28,8 +28,6 @@ pub use matmul::product_shape;
 
 use super::Device;
 use super::check::require;
-#[cfg(feature = "cuda")]
-pub use crate::cuda::keeping_current_gpu;
 pub use crate::ops::array::{Array, Axis, Dtype, Parallel};
 use crate::ops::array::{ArrayBackend, Strided};
 use crate::ops::{Batch, Data, Format, KvCache, Shape, Tensor};

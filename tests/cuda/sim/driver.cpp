@@ -26,7 +26,7 @@ using namespace sim;
 
 namespace {
 
-enum Result { SUCCESS = 0, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_DEVICE = 101, NOT_FOUND = 500 };
+enum Result { SUCCESS = 0, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_DEVICE = 101, NOT_FOUND = 500, SPOILED = 901 };
 
 struct Gpu {
     const char *setting, *name;
@@ -330,9 +330,10 @@ Result cuStreamBeginCapture_v2(Stream* stream, int) {
 Result cuStreamEndCapture(Stream* stream, Graph** graph) {
     const Call call;
     if (!stream->captured) fault("a capture ends that never began");
-    *graph = new Graph(std::move(*stream->captured));
+    Graph captured = std::move(*stream->captured);
     stream->captured.reset();
-    return SUCCESS;
+    if (*setting("CUDA_SIM_SPOIL_CAPTURES", "")) return SPOILED;
+    return give(graph, new Graph(std::move(captured)));
 }
 
 Result cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, uint64_t) {

@@ -76,6 +76,14 @@ fn a_steady_decode_step_is_one_graph_one_synchronisation_and_no_allocation() {
 
 #[test]
 #[ignore = "uses the simulator"]
+fn a_spoiled_capture_changes_no_result() {
+    let generate = format!("generate --device cuda --model {TINY}/llama --max-tokens 8 {SEEDED} --prompt a --json");
+    let spoiled = exits(simulated(&generate).env("CUDA_SIM_SPOIL_CAPTURES", "1"), 0);
+    assert_eq!(spoiled.stdout, exits(&mut simulated(&generate), 0).stdout);
+}
+
+#[test]
+#[ignore = "uses the simulator"]
 fn a_gpu_that_cannot_serve_says_why_and_auto_takes_the_cpu() {
     let generate = "generate --model random:tiny --prompt a --max-tokens 2";
     for (gpu, flags, cause) in [
