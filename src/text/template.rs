@@ -1,9 +1,9 @@
 //! Chat templates, in the environment that transformers gives them.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use minijinja::syntax::SyntaxConfig;
@@ -30,14 +30,16 @@ const MAX_FUEL: usize = 1 << 23;
 /// The wait for a render, counted in ticks so that a suspended process doesn't run out of time.
 const TICKS: usize = 100;
 const TICK: Duration = Duration::from_millis(50);
+/// While this many abandoned renders are still running, no other starts.
+const MAX_ABANDONED: usize = 4;
 
 pub(super) struct Template {
     source: Option<String>,
     special_tokens: Map<String, Value>,
     /// Compiled at first use, so that a template with a fault doesn't stand in the way of raw prompts.
     compiled: OnceLock<Result<Environment<'static>>>,
-    /// Set once a render has been abandoned, after which no other starts.
-    abandoned: AtomicBool,
+    /// The threads of renders that ran out of time.
+    abandoned: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl Template {
@@ -54,7 +56,7 @@ impl Template {
             source: checkpoint.optional_text(checkpoint::TEMPLATE)?.or(embedded.map(String::from)),
             special_tokens: SPECIAL_TOKENS.into_iter().filter_map(special).collect(),
             compiled: OnceLock::new(),
-            abandoned: AtomicBool::new(false),
+            abandoned: Mutex::default(),
         })
     }
 
@@ -89,24 +91,38 @@ impl Template {
         let fuel = BASE_FUEL + FUEL_PER_MESSAGE * chat.messages.len() + variables.to_string().len();
         environment.set_fuel(Some(fuel.min(MAX_FUEL) as u64));
 
-        self.within_deadline(move || {
+        let overdue = Arc::new(AtomicBool::new(false));
+        let must_stop = Arc::clone(&overdue);
+        environment.set_formatter(move |out, state, value| {
+            if must_stop.load(Ordering::Relaxed) {
+                return Err(ErrorKind::OutOfFuel.into());
+            }
+            pay_for(state, value)?;
+            Ok(out.write_str(&python_str(value))?)
+        });
+        let rendered = self.within_deadline(move || {
             let rendered = environment.get_template(NAME).and_then(|template| template.render(Serde(&variables)));
             rendered.map_err(|error| match error.kind() {
                 ErrorKind::OutOfFuel => too_costly(),
                 _ => Error::Request(format!("the chat template failed: {}", error.to_string().replace('\n', " "))),
             })
-        })
+        });
+        overdue.store(true, Ordering::Relaxed);
+        rendered
     }
 
-    /// Fuel can't interrupt one instruction, and comparing or printing a list that holds itself doubled many times
-    /// over is one. A render therefore has a thread of its own, which is left behind if it doesn't answer.
+    /// Fuel can't interrupt one instruction, and comparing a list that holds itself doubled many times over is one. A
+    /// render therefore has a thread of its own, which is left behind if it doesn't answer. One that was only slow, as
+    /// a long conversation on a busy machine is, ends when it next prints, and costs later conversations nothing.
     fn within_deadline(&self, render: impl FnOnce() -> Result<String> + Send + 'static) -> Result<String> {
-        if self.abandoned.load(Ordering::Relaxed) {
+        let abandoned = || self.abandoned.lock().unwrap_or_else(PoisonError::into_inner);
+        abandoned().retain(|thread| !thread.is_finished());
+        if abandoned().len() >= MAX_ABANDONED {
             return Err(too_costly());
         }
         let (sender, receiver) = mpsc::channel();
-        let started = thread::Builder::new().stack_size(8 << 20).spawn(move || sender.send(render()));
-        started.map_err(|error| Error::Request(format!("the chat template can't be started: {error}")))?;
+        let thread = thread::Builder::new().stack_size(8 << 20).spawn(move || _ = sender.send(render()));
+        let thread = thread.map_err(|error| Error::Request(format!("the chat template can't be started: {error}")))?;
         for _ in 0..TICKS {
             match receiver.recv_timeout(TICK) {
                 Ok(rendered) => return rendered,
@@ -114,7 +130,7 @@ impl Template {
                 Err(RecvTimeoutError::Timeout) => {}
             }
         }
-        self.abandoned.store(true, Ordering::Relaxed);
+        abandoned().push(thread);
         Err(too_costly())
     }
 }
@@ -151,10 +167,6 @@ fn compile(source: &str) -> Result<Environment<'static>> {
     environment.add_filter("string", |state: &State, value: &minijinja::Value| {
         pay_for(state, value).map(|()| python_str(value))
     });
-    environment.set_formatter(|out, state, value| {
-        pay_for(state, value)?;
-        Ok(out.write_str(&python_str(value))?)
-    });
     environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
     environment.add_template_owned(NAME, source.to_owned()).map_err(damaged)?;
@@ -163,4 +175,18 @@ fn compile(source: &str) -> Result<Environment<'static>> {
 
 fn failure(message: String) -> minijinja::Error {
     minijinja::Error::new(ErrorKind::InvalidOperation, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_render_that_runs_out_of_time_does_not_fail_the_next() {
+        let checkpoint = Checkpoint::open("random:tiny").unwrap();
+        let template = Template::load(&checkpoint, &Fields::parse("settings", "{}").unwrap()).unwrap();
+        let (_keep_waiting, never) = mpsc::channel();
+        assert_eq!(template.within_deadline(move || Ok(never.recv().unwrap_or_default())), Err(too_costly()));
+        assert!(template.render(&Chat::user("Hi")).unwrap().contains("Hi"));
+    }
 }
