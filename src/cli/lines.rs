@@ -12,6 +12,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::output;
 
 const MAX_LINE_BYTES: u64 = 64 << 20;
+/// The most values and keys in the JSON of one prompt. Each takes about 100 bytes once it is parsed.
+pub const MAX_VALUES: usize = 1 << 20;
 /// How often a wait for input looks for Ctrl-C.
 const POLL: Duration = Duration::from_millis(50);
 /// How long a busy engine waits for a pipe's next line.
@@ -103,4 +105,21 @@ pub fn read_all(path: &Path) -> Result<String> {
     let text = text.with_context(|| format!("can't read {}", path.display()))?;
     ensure!(text.len() as u64 <= MAX_LINE_BYTES, "{} is larger than {} MiB", path.display(), MAX_LINE_BYTES >> 20);
     Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+/// `json`, unless it has more than `most` values and keys, which are counted by the marks before them.
+pub fn bounded(json: &str, most: usize) -> Result<&str> {
+    let (mut bytes, mut in_string, mut values) = (json.bytes(), false, 0);
+    while json.len() > most
+        && let Some(byte) = bytes.next()
+    {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b'[' | b'{' | b',' | b':' if !in_string => values += 1,
+            _ => {}
+        }
+    }
+    ensure!(values <= most, "the JSON has {values} values and keys; the most is {most}");
+    Ok(json)
 }

@@ -11,11 +11,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::lines::{Line, Lines};
+use super::lines::{Line, Lines, MAX_VALUES, bounded};
 use super::output::one_line;
 
 /// The most samples of one prompt.
 pub const MAX_SAMPLES: u64 = 1 << 20;
+const COUNTS: [&str; 5] = ["n", "max_tokens", "max_completion_tokens", "top_k", "seed"];
 
 /// Which prompt an output belongs to. It leads each line of JSON.
 #[derive(Clone, Default, Serialize)]
@@ -137,11 +138,13 @@ impl Tasks {
         let opens_object =
             text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with(['"', '}']));
         if !only_json && !opens_object {
+            ensure!(!text.trim_end().contains('\r'), "the line has a carriage return inside; lines end in LF or CRLF");
             return Ok((self.plain(origin.clone(), text)?, self.defaults.samples));
         }
-        let fields: Map<String, Value> = serde_json::from_str(text)
+        let mut fields: Map<String, Value> = serde_json::from_str(bounded(text, MAX_VALUES)?)
             .map_err(|error| anyhow!("not a JSON object: {}", error.to_string().replace("line 1 column", "column")))?;
         origin.id = fields.get("id").cloned();
+        fields.iter_mut().filter(|(name, _)| COUNTS.contains(&name.as_str())).for_each(|(_, value)| drop_point(value));
         let samples = field(&fields, "n")?.unwrap_or(self.defaults.samples);
         ensure!((1..=MAX_SAMPLES).contains(&samples), "n must be from 1 to {MAX_SAMPLES}, not {samples}");
         // Each setting is read apart, so that an error can name it.
@@ -180,4 +183,11 @@ impl Tasks {
 
 fn field<T: DeserializeOwned>(fields: &Map<String, Value>, name: &'static str) -> Result<Option<T>> {
     fields.get(name).map_or(Ok(None), serde::Deserialize::deserialize).context(name)
+}
+
+/// pandas writes 5 as 5.0 in any column that has a gap. From 2^53 on, digits may have been lost.
+fn drop_point(value: &mut Value) {
+    if let Some(whole) = value.as_f64().filter(|x| x.fract() == 0.0 && (0.0..(1_u64 << 53) as f64).contains(x)) {
+        *value = (whole as u64).into();
+    }
 }

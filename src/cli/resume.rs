@@ -77,9 +77,12 @@ impl OutputFile {
         Ok(kept)
     }
 
+    /// Adds a line. If only a part of it fits on the disk, that part is taken back.
     pub fn write_line(&mut self, line: &str) -> Result<()> {
-        self.file
-            .write_all(format!("{line}\n").as_bytes())
+        let length = self.file.metadata()?.len();
+        let written = self.file.write_all(format!("{line}\n").as_bytes());
+        written
+            .inspect_err(|_| _ = self.file.set_len(length))
             .with_context(|| format!("can't write {}", self.path.display()))
     }
 }

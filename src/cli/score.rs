@@ -63,7 +63,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn read_ids(path: &Path) -> Result<Vec<u32>> {
     let name = path.display();
-    let json: Value = serde_json::from_str(&lines::read_all(path)?).with_context(|| format!("{name} is not JSON"))?;
+    let text = lines::read_all(path)?;
+    let json: Value = serde_json::from_str(lines::bounded(&text, lines::MAX_VALUES)?)
+        .with_context(|| format!("{name} is not JSON"))?;
     Vec::deserialize(json.get("token_ids").unwrap_or(&json))
         .with_context(|| format!("{name} must hold token_ids, a list of token ids in range"))
 }

@@ -10,7 +10,7 @@ use samebits::receipt::{Mismatch, Receipt, Verdict, Verifier};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::lines::{Line, Lines};
+use super::lines::{Line, Lines, MAX_VALUES, bounded};
 use super::options::{DeviceArgs, EngineArgs, ModelArgs};
 use super::output::{self, Status};
 
@@ -70,11 +70,26 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut report = Report::new(args.json);
     // The first receipt of the next stretch that one engine serves.
     let mut first = None;
+    // The latest setup that couldn't be loaded, which isn't tried again for each of its receipts.
+    let mut unloadable: Option<(Setup, Verdict)> = None;
     while !output::interrupted() {
         match first.take() {
             Some((line, receipt)) => {
                 let setup = args.setup(&receipt);
-                let mut engine = args.load(&setup).with_context(|| format!("line {line}"))?;
+                if let Some((_, verdict)) = unloadable.as_ref().filter(|(known, _)| *known == setup) {
+                    report.add(line, verdict.clone())?;
+                    continue;
+                }
+                let mut engine = match args.load(&setup) {
+                    Ok(engine) => engine,
+                    Err(error) if report.receipts == 0 => return Err(error.context(format!("line {line}"))),
+                    // Giving up now would lose what has been found.
+                    Err(error) => {
+                        unloadable = Some((setup, Verdict::Failed(samebits::Error::Model(format!("{error:#}")))));
+                        first = Some((line, receipt));
+                        continue;
+                    }
+                };
                 let mut verifier = Verifier::new(&mut engine)?;
                 output::catch_interrupts();
                 verifier.push(line, receipt);
@@ -123,7 +138,11 @@ fn stretch(
 
 /// `None` for the record of a prompt that `generate` couldn't run, which claims nothing.
 fn read(line: &Line) -> samebits::Result<Option<Receipt>> {
-    let text = line.text().map_err(|error| samebits::Error::Request(error.to_string()))?;
+    // A receipt has up to three values for each token.
+    let text = line
+        .text()
+        .and_then(|text| bounded(text, 4 * MAX_VALUES))
+        .map_err(|error| samebits::Error::Request(error.to_string()))?;
     Receipt::parse(text).map(Some).or_else(|error| {
         let fields: Value = serde_json::from_str(text).unwrap_or_default();
         let claims = ["text", "token_ids", "digest"].iter().any(|key| fields.get(key).is_some());

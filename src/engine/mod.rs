@@ -62,6 +62,7 @@ impl Engine {
 
     /// An engine whose KV cache takes at most `memory` bytes. The default is 4 GiB on a CPU, where a page takes
     /// memory only once it is written, and 80% of a GPU's free memory, or less if a full batch can't use that much.
+    /// Where a CPU can't reserve twice the default, the default shrinks.
     pub fn new(mut model: Model, tokenizer: Tokenizer, memory: Option<usize>) -> Result<Self> {
         let limits = Limits::for_device(model.device());
         let page_bytes = model.cache_shape(1).page_bytes();
@@ -73,9 +74,8 @@ impl Engine {
             let problem = format!("must hold at least one page of {page_bytes} bytes, not {bytes} bytes");
             return Err(Error::Parameter { name: "the KV cache's memory", problem });
         }
-        let shape = model.cache_shape(pages);
-        let cache = model.device_mut().kv_cache(shape)?;
-        let scheduler = Scheduler::new(limits, pages);
+        let cache = if memory.is_some() { kv_cache(&mut model, pages) } else { default_cache(&mut model, pages) }?;
+        let scheduler = Scheduler::new(limits, cache.shape().pages);
         Ok(Self { model, tokenizer, cache, scheduler, submitted: 0, events: Vec::new(), last_batch: Vec::new() })
     }
 
@@ -293,6 +293,20 @@ impl Engine {
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
     }
+}
+
+fn kv_cache(model: &mut Model, pages: usize) -> Result<KvCache> {
+    let shape = model.cache_shape(pages);
+    model.device_mut().kv_cache(shape)
+}
+
+/// Under a cap on address space, as clusters set, the default cache shrinks until it leaves as much again free.
+fn default_cache(model: &mut Model, mut pages: usize) -> Result<KvCache> {
+    let is_short = |cache: Result<KvCache>| matches!(cache, Err(Error::OutOfMemory { .. }));
+    while pages > 1 && model.device().is_cpu() && is_short(kv_cache(model, 2 * pages)) {
+        pages /= 2;
+    }
+    kv_cache(model, pages)
 }
 
 /// A request that has outgrown the whole cache fails: ending it quietly would let the budget change a result.

@@ -45,13 +45,16 @@ fn check_memory(checkpoint: &Checkpoint, operand: Operand, device: &Device) -> R
     }
 }
 
-/// What Linux says is available, within a container's limit. Other systems don't refuse a model ahead of time.
+/// What Linux says is available, within a container's limit and `ulimit -v`. Other systems don't refuse a model ahead of time.
 fn free_host_memory() -> Option<usize> {
     let info = fs::read_to_string("/proc/meminfo").ok()?;
     let kib = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.trim().strip_suffix(" kB")?;
     let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
     let limits = limits.into_iter().filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok());
-    limits.chain([kib.parse::<usize>().ok()? * 1024]).min()
+    let own = fs::read_to_string("/proc/self/limits").unwrap_or_default();
+    let address_space =
+        own.lines().find_map(|line| line.strip_prefix("Max address space")?.split_whitespace().next()?.parse().ok());
+    limits.chain(address_space).chain([kib.parse::<usize>().ok()? * 1024]).min()
 }
 
 struct Packer<'a> {

@@ -109,11 +109,6 @@ impl Model {
         self.weights.embedding.operand()
     }
 
-    /// The memory that its weights take, apart from padding.
-    pub fn weight_bytes(&self) -> usize {
-        self.checkpoint.parameters() * self.operand().size()
-    }
-
     /// The shape of a cache of `pages` pages for this model.
     pub fn cache_shape(&self, pages: usize) -> CacheShape {
         let Config { layers, kv_heads, head_dim, .. } = *self.config();

@@ -48,6 +48,7 @@ pub struct Settings {
     pub logit_bias: Option<BTreeMap<u32, f32>>,
     #[serde(deserialize_with = "optional_seed")]
     pub seed: Option<u64>,
+    #[serde(alias = "max_completion_tokens")]
     pub max_tokens: Option<usize>,
     pub ignore_eos: Option<bool>,
     #[serde(deserialize_with = "one_or_many")]

@@ -11,4 +11,4 @@ mod tokenizer;
 pub use prompt::{Chat, Framing, Prompt};
 pub use stream::TextStream;
 pub(crate) use stream::check_stops;
-pub use tokenizer::{MAX_PROMPT_BYTES, Tokenizer};
+pub use tokenizer::Tokenizer;

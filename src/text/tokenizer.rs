@@ -13,8 +13,10 @@ use crate::numerics::digest::Digest;
 use crate::{Error, Result};
 
 const SETTINGS: &str = "tokenizer_config.json";
-/// The longest text that is tokenized.
-pub const MAX_PROMPT_BYTES: usize = 16 << 20;
+/// Tokenizing takes up to 50 times a text's memory, so a text that no real tokens could fit in the context is refused.
+const BYTES_PER_POSITION: usize = 64;
+const LEAST_LIMIT: usize = 4 << 20;
+const MOST_LIMIT: usize = 16 << 20;
 
 /// Turns prompts into token ids, and ids into text. Clones share it.
 ///
@@ -35,6 +37,8 @@ struct Parts {
     spelling: Spelling,
     template: Template,
     digest: Digest,
+    /// The longest text that is tokenized.
+    max_bytes: usize,
 }
 
 /// How the vocabulary writes bytes.
@@ -54,7 +58,8 @@ impl Tokenizer {
             Error::Model(format!("{TOKENIZER}: only byte-level and SentencePiece decoders are supported"))
         })?;
         let template = Template::load(checkpoint, &settings)?;
-        Ok(Self(Arc::new(Parts { inner, spelling, template, digest })))
+        let max_bytes = (checkpoint.config().context * BYTES_PER_POSITION).clamp(LEAST_LIMIT, MOST_LIMIT);
+        Ok(Self(Arc::new(Parts { inner, spelling, template, digest, max_bytes })))
     }
 
     /// The ids of raw text, after the model's start token if it uses one and the text doesn't begin with it.
@@ -126,8 +131,9 @@ impl Tokenizer {
     }
 
     fn ids(&self, text: &str, add_start: bool) -> Result<Vec<u32>> {
-        if text.len() > MAX_PROMPT_BYTES {
-            return Err(Error::Request(format!("the prompt has {} bytes; the most is {MAX_PROMPT_BYTES}", text.len())));
+        let most = self.0.max_bytes;
+        if text.len() > most {
+            return Err(Error::Request(format!("the prompt has {} bytes; the most is {most}", text.len())));
         }
         // Some tokenizer.json files still hold the padding and truncation that they were trained with.
         let options =

@@ -51,6 +51,24 @@ fn a_byte_order_mark_crlf_and_blank_lines_change_nothing() {
 }
 
 #[test]
+fn counts_may_have_a_point_and_the_protocols_name() {
+    let results =
+        |input: &str, status| run(generate("--prompts - --temperature 1 --json").write_stdin(input), status).stdout;
+    let plain = results(r#"{"prompt": "Hi", "n": 2, "max_tokens": 3, "top_k": 4, "seed": 5}"#, 0);
+    assert_eq!(
+        results(r#"{"prompt": "Hi", "n": 2.0, "max_completion_tokens": 3.0, "top_k": 4.0, "seed": 5.0}"#, 0),
+        plain
+    );
+    assert!(text(&results(r#"{"prompt": "Hi", "seed": 9007199254740993.0}"#, 2)).contains("seed must be"));
+}
+
+#[test]
+fn lines_that_end_in_a_lone_carriage_return_are_not_taken_for_one_prompt() {
+    let output = run(generate("--prompts -").write_stdin("one\rtwo\r"), 2);
+    assert!(text(&output.stderr).contains("carriage return"));
+}
+
+#[test]
 fn a_job_resumes_from_any_byte_with_the_seed_that_it_drew() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("out.jsonl");

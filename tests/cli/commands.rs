@@ -94,6 +94,15 @@ fn verify_tells_a_divergence_from_other_weights_and_from_damage() {
 }
 
 #[test]
+fn a_missing_model_loses_no_other_receipts_verdict() {
+    let good = String::from_utf8(run(&mut generate("--prompt Hi --max-tokens 2 --json"), 0).stdout).unwrap();
+    let (forged, missing) = (good.replace("\"length\"", "\"stop\""), good.replace(LLAMA, "random:none"));
+    let output = run(samebits("verify - --json").write_stdin([&*forged, &missing, &missing, &good].concat()), 1);
+    let report = &json_lines(&output.stdout)[0];
+    assert_eq!([&report["diverged"], &report["errors"], &report["verified"]], [1, 2, 1]);
+}
+
+#[test]
 fn every_error_is_one_line_that_names_its_cause() {
     let long = "a".repeat(2049);
     let cases = [

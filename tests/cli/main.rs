@@ -4,6 +4,8 @@
 mod batch;
 mod commands;
 mod hub;
+#[cfg(target_os = "linux")]
+mod limits;
 
 use std::process::Output;
 

@@ -48,6 +48,8 @@ async fn a_bad_or_unsupported_parameter_is_named() {
         ["messages", {"messages": []}],
         ["messages", {"messages": [{"role": "user"}]}],
         ["messages", {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}],
+        ["messages", {"chat_template_kwargs": {"unused": vec![0; 1 << 16]}}],
+        ["n", {"n": 128, "receipt": true, "chat_template_kwargs": {"unused": "a".repeat(1 << 20)}}],
         ["messages[0]", {"messages": ["Hi"]}],
         ["messages[0].role", {"messages": [{"role": "tool", "content": "a"}]}],
         ["messages[0].tool_calls", {"messages": [{"role": "assistant", "tool_calls": [{}]}]}],

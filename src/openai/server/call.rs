@@ -9,11 +9,15 @@ use super::Served;
 use super::error::ApiError;
 use crate::engine::Request;
 use crate::receipt::{Job, Parameters, Settings};
-use crate::text::{Framing, Prompt};
+use crate::text::{Chat, Framing, Prompt};
 
 const MAX_N: usize = 128;
 const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_BIASES: usize = 1024;
+/// The most JSON values in a conversation, which is kept until it is answered. A value of 2 bytes takes 72 in memory.
+const MAX_CHAT_VALUES: usize = 1 << 16;
+/// The most that the copies of a conversation in one request's receipts may take.
+const MAX_COPIED_BYTES: usize = 64 << 20;
 /// The protocol's default for `/completions`.
 const COMPLETION_TOKENS: usize = 16;
 
@@ -83,6 +87,9 @@ impl Call {
             let name = if n > 1 { "n" } else { "prompt" };
             return Err(ApiError::invalid(name, format!("makes {choices} choices, and the queue holds {most}")));
         }
+        if let [Prompt::Chat(chat)] = &prompts[..] {
+            check_size(chat, body.len(), if receipt { n } else { 0 })?;
+        }
         let job = |prompt| {
             let name = endpoint.prompt_name();
             let job = Job::new(prompt, parameters.clone(), &served.tokenizer).map_err(ApiError::from);
@@ -122,6 +129,28 @@ fn resolve(settings: Settings, max_tokens: Option<usize>, endpoint: Endpoint, se
         settings.or(Settings::recommended(&served.checkpoint)?).or(fallback).resolve(&served.checkpoint)?;
     // Set apart, because here it may be 0, to only score the prompt.
     Ok(Parameters { max_tokens: max_tokens.unwrap_or(parameters.max_tokens), ..parameters })
+}
+
+/// The context doesn't bound a conversation, since a template leaves out what it has no use for.
+fn check_size(chat: &Chat, body_bytes: usize, receipts: usize) -> Result<()> {
+    let values: usize = chat.messages.iter().chain(chat.arguments.values()).map(count_values).sum();
+    if values > MAX_CHAT_VALUES {
+        let problem = format!("and chat_template_kwargs hold {values} JSON values; the most is {MAX_CHAT_VALUES}");
+        return Err(ApiError::invalid("messages", problem));
+    }
+    if receipts > 1 && receipts * (body_bytes + values * size_of::<Value>()) > MAX_COPIED_BYTES {
+        let problem = format!("receipts would repeat more than {} MiB of this conversation", MAX_COPIED_BYTES >> 20);
+        return Err(ApiError::invalid("n", problem));
+    }
+    Ok(())
+}
+
+fn count_values(value: &Value) -> usize {
+    1 + match value {
+        Value::Array(items) => items.iter().map(count_values).sum(),
+        Value::Object(map) => map.values().map(count_values).sum(),
+        _ => 0,
+    }
 }
 
 /// As the protocol says, a stated `max_tokens` must fit in the context. A default is cut to it.
