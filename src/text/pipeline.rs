@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::checkpoint::{self, Checkpoint, Family, Fields, TOKENIZER};
 use crate::numerics::digest::Digest;
+use crate::ops::MAX_VOCABULARY;
 use crate::{Error, Result};
 
 /// The tokenizer, and the hash of the file followed by the JSON of any pre-tokenizer that replaced its own.
@@ -11,6 +12,7 @@ pub(super) fn load(checkpoint: &Checkpoint, settings: &Fields) -> Result<(tokeni
     let damaged = |error: tokenizers::Error| Error::Model(format!("{TOKENIZER} is damaged or unsupported: {error}"));
     let mut text = checkpoint.text(TOKENIZER)?;
     let mut file = Value::Object(serde_json::from_str(&text).map_err(|error| damaged(error.into()))?);
+    check_ids(&file)?;
     if let Some(splitter) = class_splitter(checkpoint.config().family, settings, &file)? {
         text += &splitter.to_string();
         (file["normalizer"], file["pre_tokenizer"]) = (Value::Null, splitter);
@@ -21,6 +23,16 @@ pub(super) fn load(checkpoint: &Checkpoint, settings: &Fields) -> Result<(tokeni
     // The parsed file is ten times the size of the text, and the tokenizer's tables are about to be built.
     drop(file);
     Ok((tokenizers::from_json(&text).map_err(damaged)?, digest))
+}
+
+/// The tokenizer's tables are as long as its largest id.
+fn check_ids(file: &Value) -> Result<()> {
+    let vocabulary = file["model"]["vocab"].as_object().into_iter().flat_map(|vocabulary| vocabulary.values());
+    let added = file["added_tokens"].as_array().into_iter().flatten().map(|token| &token["id"]);
+    match vocabulary.chain(added).find(|id| id.as_f64().is_some_and(|id| id >= MAX_VOCABULARY as f64)) {
+        Some(id) => Err(Error::Model(format!("{TOKENIZER}: token ids must be below {MAX_VOCABULARY}, not {id}"))),
+        None => Ok(()),
+    }
 }
 
 fn class_splitter(family: Family, settings: &Fields, file: &Value) -> Result<Option<Value>> {
