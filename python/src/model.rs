@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
-use samebits::audit::Audit;
+use samebits::audit::{Audit, DEFAULT_TOKENS};
 use samebits::checkpoint::{Checkpoint, OpenOptions};
 use samebits::engine::{self, Completion, Limits, Request};
 use samebits::model::{Control, Model};
@@ -18,10 +18,6 @@ use serde_json::{Map, Value, json};
 use crate::Result;
 use crate::interrupt::Signals;
 use crate::settings::{samples, settings};
-
-/// As for the commands: `generate`'s limit if neither the caller nor the model sets one, and `audit`'s.
-const MAX_TOKENS: usize = 512;
-const AUDIT_TOKENS: usize = 100;
 
 #[pyclass(frozen, module = "samebits._native")]
 pub struct Engine {
@@ -83,7 +79,7 @@ impl Engine {
         self.with(py, |engine, signals| {
             let (identity, mut jobs, mut records) = (Identity::of(engine)?, Vec::new(), Vec::new());
             for (index, (prompt, settings, samples)) in prompts.into_iter().enumerate() {
-                let parameters = resolve(engine.model().checkpoint(), settings, drawn_seed)?;
+                let (parameters, _) = settings.resolve_in_batch(engine.model().checkpoint(), drawn_seed)?;
                 let job = job(&prompt, &framing, parameters, engine.tokenizer());
                 jobs.push((
                     index,
@@ -169,7 +165,7 @@ impl Engine {
         plan: (usize, usize, bool),
     ) -> Result<(String, String)> {
         let (runs, max_batch, control) = plan;
-        let defaults = Settings { temperature: Some(0.0), max_tokens: Some(AUDIT_TOKENS), ..Settings::default() };
+        let defaults = Settings { temperature: Some(0.0), max_tokens: Some(DEFAULT_TOKENS), ..Settings::default() };
         let (settings, framing) = (settings(params)?.or(defaults), parse_framing(framing)?);
         self.with(params.py(), |engine, signals| {
             let job = job(prompt, &framing, settings.resolve(engine.model().checkpoint())?, engine.tokenizer())?;
@@ -226,14 +222,6 @@ fn complete<T>(
         signals.check()?;
     }
     Ok(())
-}
-
-/// All prompts of a call that sample without a seed of their own share the one that was drawn.
-fn resolve(checkpoint: &Checkpoint, settings: Settings, drawn_seed: u64) -> samebits::Result<Parameters> {
-    let last_resort = Settings { max_tokens: Some(MAX_TOKENS), ..Settings::default() };
-    let settings = settings.or(Settings::recommended(checkpoint)?).or(last_resort);
-    let seed = settings.seed.or((settings.temperature != Some(0.0)).then_some(drawn_seed));
-    Settings { seed, ..settings }.resolve(checkpoint)
 }
 
 fn job(prompt: &str, framing: &Framing, parameters: Parameters, tokenizer: &Tokenizer) -> samebits::Result<Job> {

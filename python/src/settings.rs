@@ -5,12 +5,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{conversion::FromPyObjectOwned, intern};
 use samebits::ops::Sampling;
-use samebits::receipt::Settings;
+use samebits::receipt::{MAX_SAMPLES, Settings};
 
 use crate::Result;
-
-/// The most samples of one prompt.
-const MAX_SAMPLES: u64 = 1 << 20;
 
 /// An attribute, with its name in any error.
 fn field<'py, T: FromPyObjectOwned<'py>>(params: &Bound<'py, PyAny>, name: &Bound<'py, PyString>) -> PyResult<T> {

@@ -32,6 +32,8 @@ pub use crate::html::Table;
 use crate::text::Tokenizer;
 use crate::{Error, Result};
 
+/// The length of each run of an audit or a sweep, unless the user sets one.
+pub const DEFAULT_TOKENS: usize = 100;
 /// The most runs that an audit or a sweep takes.
 const MAX_RUNS: usize = 10_000_000;
 

@@ -7,16 +7,13 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use indicatif::ProgressBar;
 use samebits::engine::{Completion, Engine, Finish, Request};
-use samebits::receipt::{Identity, Queue, Receipt, Settings};
+use samebits::receipt::{Identity, MAX_SAMPLES, Queue, Receipt, Settings};
 use serde::Serialize;
 
 use super::options::{ChatArgs, DeviceArgs, EngineArgs, ModelArgs, SamplingArgs};
 use super::output::{self, Status};
-use super::prompts::{Defaults, Input, MAX_SAMPLES, Origin, Task, Tasks};
+use super::prompts::{Defaults, Input, Origin, Task, Tasks};
 use super::resume::OutputFile;
-
-/// The limit on an output when neither the request nor the model sets one.
-const DEFAULT_MAX_TOKENS: usize = 512;
 
 /// Complete one prompt or a file of them
 #[derive(clap::Args)]
@@ -83,8 +80,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 fn defaults(args: &Args) -> Result<Defaults> {
     let checkpoint = args.model.checkpoint()?;
-    let last_resort = Settings { max_tokens: Some(DEFAULT_MAX_TOKENS), ..Settings::default() };
-    let settings = args.sampling.settings().or(Settings::recommended(&checkpoint)?).or(last_resort);
+    let settings = args.sampling.settings();
     let drawn_seed = Settings::random_seed()?;
     Ok(Defaults { checkpoint, framing: args.chat.framing(), settings, samples: args.n, drawn_seed })
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use samebits::checkpoint::Checkpoint;
-use samebits::receipt::{Job, Parameters, Settings};
+use samebits::receipt::{Job, MAX_SAMPLES, Parameters, Settings};
 use samebits::text::{Framing, Prompt, Tokenizer};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,8 +14,6 @@ use serde_json::{Map, Value};
 use super::lines::{Line, Lines, MAX_VALUES, bounded};
 use super::output::one_line;
 
-/// The most samples of one prompt.
-pub const MAX_SAMPLES: u64 = 1 << 20;
 const COUNTS: [&str; 5] = ["n", "max_tokens", "max_completion_tokens", "top_k", "seed"];
 
 /// Which prompt an output belongs to. It leads each line of JSON.
@@ -53,11 +51,7 @@ pub struct Defaults {
 impl Defaults {
     /// The parameters of a prompt with these settings of its own, and whether they use the drawn seed.
     pub fn resolve(&self, own: Settings) -> Result<(Parameters, bool)> {
-        let settings = own.or(self.settings.clone());
-        let unseeded = settings.seed.is_none();
-        let parameters = settings.resolve(&self.checkpoint)?;
-        let drawn = unseeded && parameters.temperature != 0.0;
-        Ok((Parameters { seed: if drawn { self.drawn_seed } else { parameters.seed }, ..parameters }, drawn))
+        Ok(own.or(self.settings.clone()).resolve_in_batch(&self.checkpoint, self.drawn_seed)?)
     }
 }
 

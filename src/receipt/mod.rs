@@ -29,3 +29,6 @@ pub use queue::Queue;
 pub use score::Score;
 pub use settings::{Parameters, Settings};
 pub use verify::{Mismatch, Verdict, Verifier, verify};
+
+/// The most samples of one prompt in a batch job.
+pub const MAX_SAMPLES: u64 = 1 << 20;

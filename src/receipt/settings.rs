@@ -144,6 +144,16 @@ impl Settings {
         self.or(Self::recommended(checkpoint)?).or_neutral(config.context, config.vocabulary)
     }
 
+    /// [`resolve`](Self::resolve) for one prompt of a batch job. Its output has at most 512 tokens unless it or the model
+    /// says otherwise. If it samples without a seed of its own it takes the job's `drawn_seed`, and the flag is true.
+    pub fn resolve_in_batch(self, checkpoint: &Checkpoint, drawn_seed: u64) -> Result<(Parameters, bool)> {
+        let last_resort = Self { max_tokens: Some(512), ..Self::default() };
+        let settings = self.or(Self::recommended(checkpoint)?).or(last_resort);
+        let drawn = settings.seed.is_none() && settings.temperature != Some(0.0);
+        let seed = if drawn { Some(drawn_seed) } else { settings.seed };
+        Ok((Self { seed, ..settings }.resolve(checkpoint)?, drawn))
+    }
+
     /// The part of [`resolve`](Self::resolve) that needs no checkpoint.
     pub(crate) fn or_neutral(self, context: usize, vocabulary: usize) -> Result<Parameters> {
         let (settings, neutral) = (self, Sampling::default());

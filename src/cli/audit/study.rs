@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::parser::ValueSource;
 use comfy_table::{CellAlignment, LineStyle, TableStyle};
-use samebits::audit::{Progress, Remote, Setup, Table};
+use samebits::audit::{DEFAULT_TOKENS, Progress, Remote, Setup, Table};
 use samebits::checkpoint::DEFAULT_MODEL;
 use samebits::engine::Engine;
 use samebits::openai::{Client, ClientOptions};
@@ -18,8 +18,6 @@ use serde::Serialize;
 use crate::cli::options::{ChatArgs, DeviceArgs, EngineArgs, ModelArgs, SamplingArgs, count};
 use crate::cli::output;
 use crate::cli::serve::KEY_VARIABLE;
-
-const MAX_TOKENS: usize = 100;
 
 #[derive(clap::Args)]
 pub struct StudyArgs {
@@ -90,7 +88,7 @@ impl StudyArgs {
             client: self.server.client(url)?,
             model: Some(self.model.model.clone()).filter(|model| model != DEFAULT_MODEL),
             prompt: if framing.raw { Prompt::Text(text.clone()) } else { framing.messages(Chat::user(text).messages) },
-            settings: self.sampling.settings().or(Settings { max_tokens: Some(MAX_TOKENS), ..Settings::default() }),
+            settings: self.sampling.settings().or(Settings { max_tokens: Some(DEFAULT_TOKENS), ..Settings::default() }),
             max_in_flight: self.engine.max_batch.unwrap_or(Remote::IN_FLIGHT),
         }))
     }
@@ -99,7 +97,7 @@ impl StudyArgs {
     pub fn load(&self, defaults: Settings) -> Result<(Engine, Job)> {
         self.check_page()?;
         let checkpoint = self.model.checkpoint()?;
-        let settings = self.sampling.settings().or(Settings { max_tokens: Some(MAX_TOKENS), ..defaults });
+        let settings = self.sampling.settings().or(Settings { max_tokens: Some(DEFAULT_TOKENS), ..defaults });
         let parameters = settings.resolve(&checkpoint)?;
         let engine = self.engine.engine(&checkpoint, &self.device)?;
         let prompt = self.chat.framing().text(&self.prompt, engine.tokenizer())?;
@@ -147,7 +145,7 @@ pub fn table(table: &Table) -> String {
 
 /// Says what is about to be sent to a server, which may charge for it.
 pub fn announce(remote: &Remote, requests: usize) {
-    let (url, tokens) = (remote.client.url(), remote.settings.max_tokens.unwrap_or(MAX_TOKENS));
+    let (url, tokens) = (remote.client.url(), remote.settings.max_tokens.unwrap_or(DEFAULT_TOKENS));
     output::note(format_args!(
         "sending {requests} requests of up to {tokens} output tokens to {url}, at most {} at a time",
         remote.max_in_flight

@@ -93,7 +93,7 @@ fn a_divergent_shuffle_is_caught() {
 #[test]
 #[ignore = "uses the simulator"]
 fn zero_times_a_value_that_is_not_finite_is_caught() {
-    let planted = Planted::new("attention.cu", ", value[j] = 0.0f;", ";");
+    let planted = Planted::new("heads.cuh", ", value[j] = 0.0f;", ";");
     planted.is_caught("--op attend --numerics portable", DIVERGED, "values: Special");
 }
 
