@@ -45,6 +45,10 @@ pub fn decode(
     let alone = engine.complete(Request { max_tokens: steps + 1, ..requests[batch - 1].clone() })?.steps;
 
     let limits = Limits { max_batch: batch, chunk, mixed_chunk: chunk, ..engine.limits() };
+    // A CPU's cache takes its memory as it is first written, which a running engine has long since done.
+    if engine.model().device().is_cpu() {
+        with_limits(engine, limits, |engine| full_steps(engine, &requests, steps))?;
+    }
     let mut bits_held = true;
     let times = meter.repeat(true, |control| {
         let run = |engine: &mut Engine| with_limits(engine, limits, |engine| full_steps(engine, &requests, steps));

@@ -138,7 +138,10 @@ impl Meter {
 
     fn row(self, kernel: &'static str, shape: String, batch: usize, cost: Cost, times: &Times, bits_held: bool) -> Row {
         let Times([real, control]) = times;
-        let quartile = |times: &[f64], which: usize| times[times.len() * which / 4];
+        let quartile = |times: &[f64], which: usize| {
+            let place = (times.len() - 1) * which;
+            times[place / 4].midpoint(times[place.div_ceil(4)])
+        };
         let seconds = quartile(real, 2);
         let (gflops, gbytes_per_s) = (cost.flops / seconds / 1e9, cost.bytes / seconds / 1e9);
         Row {
