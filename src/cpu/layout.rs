@@ -6,9 +6,12 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use super::memory::{Purpose, prefetch, stream};
 use super::simd::*;
 use crate::numerics::{Operand, SEGMENT};
 use crate::ops::Format;
+
+const STREAMING_BYTES: usize = 8 << 20;
 
 /// The form of the operands that a dot kernel reads from its left side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +88,8 @@ pub(super) struct Sink<'a> {
     words: *mut f32,
     rows: usize,
     layout: Layout,
+    /// Whether whole vectors are stored past the caches.
+    streams: bool,
     borrow: PhantomData<&'a mut [f32]>,
 }
 
@@ -94,7 +99,24 @@ unsafe impl Sync for Sink<'_> {}
 impl<'a> Sink<'a> {
     pub fn new(words: &'a mut [f32], rows: usize, layout: Layout) -> Self {
         assert!(rows <= layout.capacity && layout.words() <= words.len());
-        Self { words: words.as_mut_ptr(), rows, layout, borrow: PhantomData }
+        Self { words: words.as_mut_ptr(), rows, layout, streams: false, borrow: PhantomData }
+    }
+
+    /// For an op whose tasks store each element once and never read it. A plain output too large for the caches then
+    /// goes straight to memory.
+    pub fn write_only(self) -> Self {
+        let lines = self.layout.encoding.is_none()
+            && self.layout.cols.is_multiple_of(WIDTH)
+            && self.words.align_offset(64) == 0;
+        Self { streams: lines && 4 * self.rows * self.layout.cols >= STREAMING_BYTES, ..self }
+    }
+
+    /// Starts to fetch a line that is about to be written.
+    #[inline(always)]
+    pub fn prefetch(self, row: usize, col: usize) {
+        if !self.streams {
+            prefetch(self.address(row, col), Purpose::Write);
+        }
     }
 
     pub fn cols(self) -> usize {
@@ -150,6 +172,8 @@ impl<'a> Sink<'a> {
                 self.store_lanes(row, col..end, x.to_array());
             } else if self.layout.encoding == Some(Encoding::Paired) {
                 *address.cast() = pair(x, x).split().0.to_array();
+            } else if self.streams && col.is_multiple_of(WIDTH) {
+                stream(address.cast(), x.to_array());
             } else {
                 *address.cast() = x.to_array();
             }

@@ -9,7 +9,7 @@ use super::Cpu;
 use super::dot::{Dot, Finish, Product, Strip, depth};
 use super::isa::vectorize;
 use super::layout::{Layout, Sink};
-use super::memory::{Purpose, prefetch, with_scratch};
+use super::memory::with_scratch;
 use super::simd::*;
 use super::weights::{BLOCK_WORDS, Geometry, PANEL, Packed, SPARE_WORDS, STRIPS, unpacked_strips};
 use crate::numerics::{Order, SEGMENT};
@@ -74,6 +74,7 @@ impl Cpu {
         let (panels, x_layout) = (geometry.panels, self.layout(x));
         let bands = self.bands(groups, x_layout, panels);
         let (vectors, out) = (self.vectors, self.sink(out));
+        let out = if epilogue == Epilogue::Add { out } else { out.write_only() };
         let dot = self.dots.of(geometry.operand);
         let matmul =
             Matmul { dot, x: x.host(), x_layout, weights, geometry, segment: self.order.segment, epilogue, out };
@@ -181,7 +182,7 @@ impl Matmul<'_> {
                         }
                         // The next panel's outputs are likely this thread's too, and rows lie too far apart for the
                         // hardware to foresee them.
-                        prefetch(out.address(row, col + width), Purpose::Write);
+                        out.prefetch(row, col + width);
                         // SAFETY: only this task has these rows and this panel.
                         unsafe {
                             match self.epilogue {

@@ -111,3 +111,29 @@ pub(super) fn prefetch<T>(address: *const T, purpose: Purpose) {
         }
     }
 }
+
+/// Writes a cache line straight to memory where the CPU can, which spares reading it first.
+///
+/// # Safety
+/// The line must be aligned and this thread's to write, and nothing may touch it before this thread's [`drain`].
+#[inline(always)]
+pub(super) unsafe fn stream(line: *mut [f32; 16], values: [f32; 16]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        for (quarter, values) in values.as_chunks::<4>().0.iter().enumerate() {
+            std::arch::x86_64::_mm_stream_ps(line.cast::<f32>().add(4 * quarter), bytemuck::cast(*values));
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        line.write(values);
+    }
+}
+
+/// Orders this thread's [`stream`]ed writes before whatever it does next.
+pub(super) fn drain() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}

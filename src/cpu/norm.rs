@@ -22,7 +22,7 @@ pub(super) fn inverse_rms<S: Simd>(simd: S, x: &[f32], centre: f32, epsilon: f32
 
 impl Cpu {
     pub(super) fn normalise(&mut self, x: &Tensor, norm: Norm, out: &mut Tensor) {
-        let (vectors, cols, out) = (self.vectors, x.shape.cols, self.sink(out));
+        let (vectors, cols, out) = (self.vectors, x.shape.cols, self.sink(out).write_only());
         let (gain, bias) = (norm.gain.row(0), norm.bias.map(|bias| bias.row(0)));
         self.team.for_rows(x.shape.rows, cols, |rows| {
             vectorize!(vectors, simd => for row in rows {

@@ -2,6 +2,7 @@
 
 use super::Cpu;
 use super::isa::vectorize;
+use super::memory::{Purpose, prefetch};
 use super::simd::*;
 use crate::numerics::{CANONICAL_NAN, CHUNK, LANES, canonical};
 use crate::ops::{Reduction, Tensor};
@@ -26,6 +27,8 @@ pub(super) fn sum_with<S: Simd>(
         let (rounds, rest) = chunk.as_chunks::<LANES>();
         for round in rounds {
             for (lanes, values) in lanes.iter_mut().zip(round.as_chunks().0) {
+                // The hardware's own prefetching stops at the end of each small page.
+                prefetch(values.as_ptr().wrapping_add(1024), Purpose::Soon);
                 *lanes = accumulate(*lanes, f32x16::load_array_ref(simd, values));
             }
         }

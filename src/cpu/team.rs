@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::DefaultFloats;
+use super::memory::drain;
 use crate::ops::array::Parallel;
 use crate::{Error, Result};
 
@@ -104,7 +105,10 @@ impl Team {
     }
 
     fn run_job(&mut self, tasks: usize, job: Job) {
-        let Some(helpers) = self.helpers.as_ref().filter(|_| tasks > 1) else { return (0..tasks).for_each(job) };
+        let Some(helpers) = self.helpers.as_ref().filter(|_| tasks > 1) else {
+            (0..tasks).for_each(job);
+            return drain();
+        };
         assert!(u32::try_from(tasks).is_ok(), "an op has fewer than 2^32 tasks");
         let shared = &self.shared;
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
@@ -173,6 +177,7 @@ impl Shared {
                 finished += 1;
             }
         }
+        drain();
         self.unfinished.fetch_sub(finished, Release);
     }
 }
