@@ -10,7 +10,7 @@ use samebits::engine::{Completion, Engine, Finish, Request};
 use samebits::receipt::{Identity, MAX_SAMPLES, Queue, Receipt, Settings};
 use serde::Serialize;
 
-use super::options::{ChatArgs, DeviceArgs, EngineArgs, ModelArgs, SamplingArgs};
+use super::options::{ChatArgs, DeviceArgs, EngineArgs, ModelArgs, SamplingArgs, note_unapplied};
 use super::output::{self, Status};
 use super::prompts::{Defaults, Input, Origin, Task, Tasks};
 use super::resume::OutputFile;
@@ -121,10 +121,7 @@ fn announce(engine: &Engine, defaults: &Defaults) -> Result<()> {
     let (model, device) = (defaults.checkpoint.name(), engine.model().device());
     let (parameters, _) = defaults.resolve(Settings::default())?;
     output::note(format_args!("{model} on {}, {} numerics; {parameters}", device.name(), device.numerics()));
-    let unsupported = Settings::unsupported(&defaults.checkpoint);
-    if !unsupported.is_empty() {
-        output::note(format_args!("not applied from generation_config.json: {}", unsupported.join(", ")));
-    }
+    note_unapplied(&defaults.checkpoint);
     Ok(())
 }
 

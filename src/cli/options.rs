@@ -177,6 +177,14 @@ impl SamplingArgs {
     }
 }
 
+/// Names the model's recommended settings that the sampler doesn't have.
+pub fn note_unapplied(checkpoint: &Checkpoint) {
+    let unsupported = Settings::unsupported(checkpoint);
+    if !unsupported.is_empty() {
+        output::note(format_args!("not applied from generation_config.json: {}", unsupported.join(", ")));
+    }
+}
+
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Chat template")]
 pub struct ChatArgs {

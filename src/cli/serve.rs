@@ -6,9 +6,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use samebits::model::Control;
 use samebits::openai::{Server, ServerOptions};
-use samebits::receipt::Settings;
 
-use super::options::{DeviceArgs, EngineArgs, ModelArgs, count};
+use super::options::{DeviceArgs, EngineArgs, ModelArgs, count, note_unapplied};
 use super::output::{self, Status};
 
 pub const KEY_VARIABLE: &str = "SAMEBITS_API_KEY";
@@ -60,10 +59,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ServerOptions { api_key, allowed_hosts: allow_host, max_body: max_body << 20, max_queue, speculation };
     let server = Server::new(engine, listener, options)?;
     output::note(format_args!("{running}; system_fingerprint {}", server.fingerprint()));
-    let unsupported = Settings::unsupported(&checkpoint);
-    if !unsupported.is_empty() {
-        output::note(format_args!("not applied from generation_config.json: {}", unsupported.join(", ")));
-    }
+    note_unapplied(&checkpoint);
     if control {
         output::note("this is the control: its answers depend on load");
     }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use samebits::device::cases::{self, Random};
 use samebits::device::slices;
-use samebits::ops::{Elements, Matrix, Reduction, Shape, Unpacked, WeightsSource};
+use samebits::ops::{Elements, Epilogue, Format, Matrix, Norm, Reduction, Shape, Unpacked, WeightsSource};
 use samebits::{Device, Isa, Numerics, Operand, bf16, f16};
 
 use crate::{bits, devices, open, weights};
@@ -39,6 +39,25 @@ fn the_cases_tell_one_profile_from_the_other() {
         let mut quick = cases::all(Numerics::Hopper).into_iter().filter(|case| case.quick && case.op == op);
         assert!(quick.any(|case| case.check(&mut hopper, &case.run(&mut portable).unwrap()).is_err()), "{op}");
     }
+}
+
+/// Too large for the table, which the GPU simulator runs too.
+#[test]
+fn outputs_that_bypass_the_caches_equal_the_reference() {
+    let (narrow, wide, mut random) = (Shape::new(2077, 3), Shape::new(2077, 1040), Random::named("bypass"));
+    let [x, w, gain] = [narrow.elements(), wide.cols * narrow.cols, wide.cols].map(|count| random.normal(count));
+    let results = devices(Numerics::Portable).into_iter().map(|mut device| {
+        let w = weights(&mut device, &w, Shape::new(wide.cols, narrow.cols), Operand::Bf16);
+        let (x, gain) = (device.view(&x, narrow).unwrap(), device.view(&gain, Shape::new(1, wide.cols)).unwrap());
+        let mut operands = device.zeros(narrow, Format::Operand(Operand::Bf16)).unwrap();
+        let [mut product, mut normed] = [wide; 2].map(|shape| device.zeros(shape, Format::Plain).unwrap());
+        device.copy_rows(&x, None, &mut operands).unwrap();
+        device.matmul(&operands, &w, Epilogue::Store, &mut product).unwrap();
+        device.norm(&product, Norm { gain: &gain, bias: None, epsilon: 1e-5 }, &mut normed).unwrap();
+        [product, normed].map(|tensor| bits(&device.to_vec(&tensor).unwrap()))
+    });
+    let results: Vec<_> = results.collect();
+    assert!(results.iter().all(|result| *result == results[0]));
 }
 
 proptest! {

@@ -14,7 +14,7 @@ use serde_json::{Map, Value, json};
 pub use self::audit::RemoteAudit;
 pub use self::sweep::RemoteSweep;
 use super::setup::fields_of;
-use super::{Progress, Setup, check_count};
+use super::{DEFAULT_TOKENS, Progress, Setup, check_count};
 use crate::checkpoint::DEFAULT_MODEL;
 use crate::openai::{Client, Reply};
 use crate::ops::MAX_VOCABULARY;
@@ -23,7 +23,6 @@ use crate::text::Prompt;
 use crate::{Error, Result};
 
 const MAX_IN_FLIGHT: usize = 4096;
-const DEFAULT_TOKENS: usize = 100;
 /// A server is given up on when it has failed this many times in a row, retries and all.
 const MOST_FAILURES: usize = 5;
 /// How often a job that waits for a server asks whether to go on.
