@@ -68,8 +68,13 @@ impl RemoteAudit {
     /// Runs the audit, and blocks: call it outside any async runtime. It is an error if the first request fails; later
     /// failures are in the report. `progress` is called at least ten times a second.
     pub fn run(&self, mut progress: impl FnMut(Progress) -> ControlFlow<()>) -> Result<Report> {
+        self.conduct(&mut progress)
+    }
+
+    /// Not generic, so that the HTTP client is compiled once and not for each caller.
+    fn conduct(&self, progress: &mut dyn FnMut(Progress) -> ControlFlow<()>) -> Result<Report> {
         let (remote, parameters) = (&self.remote, self.check()?);
-        let mut watch = Watch::new(&mut progress, self.runs);
+        let mut watch = Watch::new(progress, self.runs);
         block_on(async {
             let start = async {
                 let mut form = remote.form(&parameters, TOP_LOGPROBS).await?;

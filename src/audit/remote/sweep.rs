@@ -44,8 +44,13 @@ impl RemoteSweep {
 
     /// Runs the sweep, and blocks, like [`RemoteAudit::run`](super::RemoteAudit::run).
     pub fn run(&self, mut progress: impl FnMut(Progress) -> ControlFlow<()>) -> Result<SweepReport> {
+        self.conduct(&mut progress)
+    }
+
+    /// Not generic, so that the HTTP client is compiled once and not for each caller.
+    fn conduct(&self, progress: &mut dyn FnMut(Progress) -> ControlFlow<()>) -> Result<SweepReport> {
         let (sweep, total) = (self.outline()?, self.temperatures.len() * self.runs);
-        let mut watch = Watch::new(&mut progress, total);
+        let mut watch = Watch::new(progress, total);
         block_on(async {
             let (form, mut report) = watch.wait(self.begin(&sweep)).await.ok_or_else(interrupted_early)??;
             let sample = async |index: usize| {

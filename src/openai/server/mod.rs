@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use axum::serve::ListenerExt;
+use futures_util::future::BoxFuture;
 use tokio::sync::{Semaphore, oneshot};
 
 use self::guard::Guard;
@@ -135,6 +136,11 @@ impl Server {
     /// Serves until `stop` ends, and then finishes what is in flight. It blocks, and runs `stop` on a Tokio runtime of
     /// its own. If the device fails, the requests in flight get a 500, and that error is returned.
     pub fn run(self, stop: impl Future<Output = ()> + Send) -> Result<()> {
+        self.run_until(Box::pin(stop))
+    }
+
+    /// Not generic, so that the HTTP server is compiled once and not for each caller.
+    fn run_until(self, stop: BoxFuture<()>) -> Result<()> {
         let Self { mut engine, listener, served, .. } = self;
         let (orders, inbox) = mpsc::channel();
         let (engine_alive, engine_gone) = oneshot::channel::<()>();
