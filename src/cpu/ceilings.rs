@@ -1,7 +1,7 @@
 //! Probes of what this CPU can do at most, for the benchmark. They share no code with the kernels that they judge.
 
 use std::hint::black_box;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::isa::{Isa, vectorize};
 use super::memory::Region;
@@ -13,7 +13,8 @@ use crate::numerics::Operand;
 const ROUNDS: usize = 1 << 21;
 /// Far more than any cache holds.
 const BUFFER_WORDS: usize = 1 << 27;
-const TRIES: usize = 5;
+/// Long enough for the system to spread new threads over the cores.
+const PROBE_TIME: Duration = Duration::from_millis(250);
 
 impl Cpu {
     /// Floating-point operations a second from registers, and bytes a second from memory, on all threads.
@@ -49,12 +50,13 @@ impl Cpu {
     }
 
     fn best_seconds(&mut self, work: impl Fn(usize) + Sync) -> f64 {
-        let time = |_| {
+        let (begun, mut best) = (Instant::now(), Duration::MAX);
+        while best == Duration::MAX || begun.elapsed() < PROBE_TIME {
             let start = Instant::now();
             self.team.run(self.team.threads(), &work);
-            start.elapsed().as_secs_f64()
-        };
-        (0..TRIES).map(time).fold(f64::INFINITY, f64::min)
+            best = best.min(start.elapsed());
+        }
+        best.as_secs_f64()
     }
 }
 
