@@ -20,7 +20,7 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// Every instruction set, each architecture's slowest first.
+    /// Every instruction set, each architecture's oldest first.
     pub const ALL: [Self; 5] = [Self::Scalar, Self::Avx2, Self::Avx512, Self::Avx512Bf16, Self::Neon];
 
     /// The name that `--isa` takes.
@@ -36,7 +36,12 @@ impl Isa {
 
     /// The instruction sets that this CPU can run, slowest first.
     pub fn available() -> Vec<Self> {
-        Self::ALL.into_iter().filter(|&isa| isa == Self::Scalar || Vectors::new(isa).is_some()).collect()
+        let mut all = Self::ALL;
+        #[cfg(target_arch = "x86_64")]
+        if super::dot::bf16_dot_is_slow() {
+            all.sort_by_key(|&isa| isa == Self::Avx512);
+        }
+        all.into_iter().filter(|&isa| isa == Self::Scalar || Vectors::new(isa).is_some()).collect()
     }
 }
 

@@ -1,9 +1,9 @@
-//! The `portable` chain on AVX-512's `vdpbf16ps`, at twice the rate of f32.
+//! The `portable` chain on AVX-512's `vdpbf16ps`, which AMD's cores run at twice the rate of f32.
 //!
 //! The instruction is two chained FMAs, the high half of each word first. It flushes subnormals, which the operand
 //! floor keeps from arising.
 
-use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
+use std::arch::x86_64::{__cpuid, __m512, __m512bh, _mm512_dpbf16_ps};
 use std::mem::transmute;
 use std::sync::OnceLock;
 
@@ -61,6 +61,13 @@ unsafe fn kernel<const ROWS: usize, const STRIPS: usize>(tile: &Tile) {
     // SAFETY: the features above are bf16 and those of the token, which must all be named for its operations to be
     // inlined. `Dot::multiply` passes a valid tile.
     unsafe { chains::<Avx512, Bf16Dot, ROWS, STRIPS>(Avx512::assume_supported(), tile) }
+}
+
+/// Whether f32 FMAs are faster here. Intel's cores issue four of those in the time of this instruction, which does two.
+pub fn is_slow() -> bool {
+    // A hypervisor traps `cpuid`, so it is asked once.
+    static INTEL: OnceLock<bool> = OnceLock::new();
+    *INTEL.get_or_init(|| __cpuid(0).ebx.to_le_bytes() == *b"Genu")
 }
 
 /// Whether this CPU has the instruction, and it rounds as two FMAs do. The manuals say that it does, but a mistake

@@ -10,7 +10,7 @@ mod hopper;
 mod portable;
 
 #[cfg(target_arch = "x86_64")]
-pub(super) use bf16::{dot as bf16_dot, has_bf16_dot};
+pub(super) use bf16::{dot as bf16_dot, has_bf16_dot, is_slow as bf16_dot_is_slow};
 
 use super::isa::{Isa, Vectors};
 use super::layout::Encoding;
