@@ -19,7 +19,8 @@ const MAX_LISTED: usize = 1000;
 
 /// Recompute stored receipts, on any device
 #[derive(clap::Args)]
-#[command(mut_arg("numerics", |arg| arg.hide(true)))]
+// Each receipt names its own profile.
+#[command(mut_arg("numerics", |arg| arg.hide(true).conflicts_with("file")))]
 pub struct Args {
     /// One receipt a line, as `generate --json` writes them. `-` is standard input
     file: PathBuf,

@@ -144,6 +144,7 @@ fn every_error_is_one_line_that_names_its_cause() {
     assert_refused(samebits("score --model random:tiny --token-ids -").write_stdin("[1, 259]"), "259 is out of range");
     assert_refused(samebits("score --model random:tiny --token-ids -").write_stdin("[]"), "empty");
     assert_refused(samebits("verify -").write_stdin("\n"), "no receipts");
+    assert_refused(&mut samebits("verify - --numerics hopper"), "--numerics");
 }
 
 #[cfg(target_os = "linux")]
