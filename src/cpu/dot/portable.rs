@@ -34,13 +34,17 @@ impl<S: Simd, const PAIRS: bool> Step<S> for Fma<PAIRS> {
         x: *const f32,
         w: [u32x16<S>; STRIPS],
     ) {
-        for k in 0..1 + usize::from(PAIRS) {
-            for (row, sums) in sums.iter_mut().enumerate() {
-                // SAFETY: the caller's promise.
-                let x = splat(w[0].simd, unsafe { *x.wrapping_add(row * SEGMENT + k) });
-                for strip in 0..STRIPS {
-                    let w = if PAIRS { unpair(w[strip])[k] } else { f32x16::from_bits(w[strip]) };
-                    sums[strip] = x.mul_add_precise(w, sums[strip]);
+        // With few rows, a strip is finished before the next is widened, or the tile wouldn't fit 16 registers.
+        let together = if ROWS <= 2 { 1 } else { STRIPS };
+        for first in 0..STRIPS / together {
+            for k in 0..1 + usize::from(PAIRS) {
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    // SAFETY: the caller's promise.
+                    let x = splat(w[0].simd, unsafe { *x.wrapping_add(row * SEGMENT + k) });
+                    for strip in first * together..(first + 1) * together {
+                        let w = if PAIRS { unpair(w[strip])[k] } else { f32x16::from_bits(w[strip]) };
+                        sums[strip] = x.mul_add_precise(w, sums[strip]);
+                    }
                 }
             }
         }
@@ -88,13 +92,12 @@ pub(super) unsafe fn chains<S: Simd, T: Step<S>, const ROWS: usize, const STRIPS
             let strips: [super::Strip; STRIPS] = *w.add(run * strips).cast();
             let mut ahead = tile.ahead_start;
             for step in 0..steps {
+                for strip in &strips {
+                    prefetch(strip.ahead.wrapping_add(ahead), if ROWS <= 4 { Purpose::Soon } else { Purpose::Later });
+                }
                 let mut words = [u32x16::splat(simd, 0); STRIPS];
                 for strip in 0..STRIPS {
                     words[strip] = read(simd, strips[strip].words.wrapping_add(step * WIDTH));
-                    prefetch(
-                        strips[strip].ahead.wrapping_add(ahead),
-                        if ROWS <= 4 { Purpose::Soon } else { Purpose::Later },
-                    );
                 }
                 T::step(&mut sums, x, words);
                 x = x.wrapping_add(T::X_STEP);
