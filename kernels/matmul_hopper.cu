@@ -169,8 +169,8 @@ struct TensorMatmul : Kernel {
 };
 
 // Named for their rows and outputs.
-KERNEL(matmul_hopper_8x16, TensorMatmul<1, 1, 1, 1, 256, 6>)
-KERNEL(matmul_hopper_8x16_cut, TensorMatmul<1, 1, 1, 1, 256, 6, true>)
+KERNEL(matmul_hopper_8x16, TensorMatmul<1, 1, 1, 1, 256, 3>)
+KERNEL(matmul_hopper_8x16_cut, TensorMatmul<1, 1, 1, 1, 256, 3, true>)
 KERNEL(matmul_hopper_16x32, TensorMatmul<1, 1, 2, 2, 256, 4>)
 KERNEL(matmul_hopper_32x32, TensorMatmul<1, 2, 2, 2, 128, 6>)
 KERNEL(matmul_hopper_32x64, TensorMatmul<1, 4, 4, 1, 128, 4>)

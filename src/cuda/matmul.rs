@@ -91,8 +91,11 @@ impl Cuda {
         if self.order.segment != Order::UNCUT {
             return self.tile("matmul_hopper_8x16_cut", false);
         }
-        // Tensor cores outrun L2, so the time is that of the bytes that the busiest multiprocessor loads.
-        let cost = |tile: Tile| blocks(tile).div_ceil(multiprocessors) * (tile.rows.min(rows) + tile.panels * PANEL);
+        // The time is the busiest multiprocessor's. On an H100, loading an operand costs about 128 products.
+        let cost = |tile: Tile| {
+            let outputs = tile.panels * PANEL;
+            blocks(tile).div_ceil(multiprocessors) * (128 * (tile.rows.min(rows) + outputs) + tile.rows * outputs)
+        };
         let mut best = self.tile(HOPPER[0], false)?;
         for kernel in &HOPPER[1..] {
             let tile = self.tile(kernel, false)?;

@@ -112,6 +112,6 @@ impl Cuda {
 }
 
 /// Threads enough to give each chunk of a row its own warp.
-pub fn warp_a_chunk(x: View) -> usize {
+fn warp_a_chunk(x: View) -> usize {
     x.cols.div_ceil(CHUNK) * WARP
 }

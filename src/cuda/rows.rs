@@ -2,7 +2,6 @@
 
 use super::driver::Address;
 use super::matmul::epilogue_code;
-use super::reduce::warp_a_chunk;
 use super::view::{View, optional};
 use super::weights::{CHUNK_BYTES, Packed};
 use super::{Cuda, narrow};
@@ -51,8 +50,8 @@ impl Cuda {
     }
 
     pub(super) fn normalise(&mut self, x: View, norm: Norm, out: View) -> Result<()> {
-        // Few rows want the shortest wait, so each thread writes four quads at most. Many want every warp to load.
-        let threads = if x.rows <= 2 * self.multiprocessors { x.cols.div_ceil(16) } else { warp_a_chunk(x) };
+        // Few rows want the shortest wait, so each thread writes four quads at most. Many run fastest with eight.
+        let threads = x.cols.div_ceil(if x.rows <= 2 * self.multiprocessors { 16 } else { 32 });
         let (gain, bias) = (norm.gain.on_gpu().data, optional(norm.bias).data);
         let kernel = if norm.bias.is_some() { "layer_norm" } else { "rms_norm" };
         self.launch(kernel, x.rows, threads, NormArgs { x, out, gain, bias, epsilon: norm.epsilon })
