@@ -10,12 +10,13 @@ struct ExpertsArgs {
     View router;
     View results;  // Each pair's output.
     View out;
-    u32* chosen;    // Each pair's expert, ascending within a token.
-    float* shares;  // Each pair's share.
-    u32* cursors;   // One for each expert.
-    u32* pairs;     // The pairs, grouped by expert.
+    u32* chosen;          // Each pair's expert, ascending within a token.
+    float* shares;        // Each pair's share.
+    const float* scales;  // A factor on each expert's share, or null.
+    u32* cursors;         // One for each expert.
+    u32* pairs;           // The pairs, grouped by expert.
     Group* groups;
-    u32 top_k, normalise;
+    u32 top_k, normalise, add;
     u32 tile_rows, row_tiles;
 };
 
@@ -99,9 +100,14 @@ struct MixExperts : Kernel {
 #pragma unroll 4
             for (size_t pair = row * args.top_k; pair < (row + 1) * args.top_k; ++pair) {
                 const Quad result = quad_at(args.results.row(pair) + col);
-                mixture = make_quad([&](u32 i) { return __fmaf_rn(args.shares[pair], result.at[i], mixture.at[i]); });
+                const float share = args.shares[pair] * (args.scales ? args.scales[args.chosen[pair]] : 1.0f);
+                mixture = make_quad([&](u32 i) { return __fmaf_rn(share, result.at[i], mixture.at[i]); });
             }
-            args.out.add(row, col, mixture);
+            if (args.add) {
+                args.out.add(row, col, mixture);
+            } else {
+                args.out.store(row, col, mixture);
+            }
         });
     }
 };

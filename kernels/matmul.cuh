@@ -11,7 +11,21 @@
 constexpr u32 PANEL = 16;
 constexpr u32 DEPTH_UNIT = 64;
 
-enum class Epilogue : u32 { Store, Add, Gelu, SwiGlu };
+enum class Epilogue : u32 { Store, Add, Gelu, SwiGlu, GeGlu, ClampedSwiGlu };
+
+INLINE bool is_gated(Epilogue epilogue) { return epilogue >= Epilogue::SwiGlu; }
+
+// Each gated activation is gate / (1 + e^(gate * slope)) * up, so a kernel holds one copy of the exponential.
+INLINE float glu(Epilogue epilogue, float gate, float up) {
+    constexpr float LIMIT = 7.0f;
+    float slope = epilogue == Epilogue::GeGlu ? gelu_slope(gate) : -1.0f;
+    if (epilogue == Epilogue::ClampedSwiGlu) {
+        slope = -1.702f;
+        gate = gate > LIMIT ? LIMIT : gate;
+        up = (up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up) + 1.0f;
+    }
+    return __fdiv_rn(gate, 1.0f + exponential(gate * slope)) * up;
+}
 
 // Up to one tile of rows that chose the same expert, as a range of `MatmulArgs::pairs`.
 struct Group {
@@ -93,7 +107,7 @@ struct Tile : Extent {
     // Applies the bias and the epilogue to the dots `sums[row * pitch + packed output]`, and writes them out. A thread
     // takes one quad of outputs in every few rows.
     INLINE void finish(const float* sums, u32 pitch, u32 thread = threadIdx.x, u32 threads = blockDim.x) const {
-        const bool gated = args.epilogue == Epilogue::SwiGlu;
+        const bool gated = is_gated(args.epilogue);
         const u32 width = gated ? PANEL / 2 : PANEL, quads = panels * width / 4;
         const u32 output = thread % quads * 4, first = thread / quads, apart = threads / quads;
         const u32 packed = gated ? output / 8 * PANEL + output % 8 : output;
@@ -111,7 +125,7 @@ struct Tile : Extent {
             Quad y = result(row);
             if (gated) {
                 const Quad up = quad_at(sums + row * pitch + packed + PANEL / 2) + up_bias;
-                y = make_quad([&](u32 i) { return silu(y.at[i]) * up.at[i]; });
+                y = make_quad([&](u32 i) { return glu(args.epilogue, y.at[i], up.at[i]); });
             } else if (args.epilogue == Epilogue::Gelu) {
                 y = make_quad([&](u32 i) { return gelu(y.at[i]); });
             }

@@ -13,6 +13,7 @@
 #include "norm.cu"
 #include "probe.cu"
 #include "reduce.cu"
+#include "rescale.cu"
 #include "rope.cu"
 #include "sample.cu"
 #include "softmax.cu"

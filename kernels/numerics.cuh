@@ -100,8 +100,13 @@ INLINE float attention_weight(float t) {
     return sizeof(T) == 4 ? exponential(t * LN_2) : first_of(pack_bf16(bf16_weight(t), 0.0f));
 }
 
+INLINE float soft_cap(float x, float cap) {
+    return cap - __fdiv_rn(cap + cap, 1.0f + exponential(__fdiv_rn(x + x, cap)));
+}
+
 INLINE float silu(float x) { return __fdiv_rn(x, 1.0f + exponential(-x)); }
-INLINE float gelu(float x) { return __fdiv_rn(x, 1.0f + exponential(x * horner(x * x, -0.071354814f, -1.5957692f))); }
+INLINE float gelu_slope(float x) { return horner(x * x, -0.071354814f, -1.5957692f); }
+INLINE float gelu(float x) { return __fdiv_rn(x, 1.0f + exponential(x * gelu_slope(x))); }
 
 INLINE float inverse_rms(float sum_of_squares, float count, float epsilon) {
     return __fdiv_rn(1.0f, __fsqrt_rn(__fdiv_rn(sum_of_squares, count) + epsilon));

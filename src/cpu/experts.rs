@@ -10,7 +10,7 @@ use crate::reference::route;
 
 impl Cpu {
     pub(super) fn mix_experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()> {
-        let Experts { router, gate_up, down, top_k, normalise } = experts;
+        let Experts { router, gate_up, down, top_k, normalise, scales, activation, add } = experts;
         let (rows, cols) = (x.shape.rows, out.shape.cols);
         let routes = self.team.map(rows, 64 * gate_up.groups, |row| route(router.row(row), top_k, normalise));
 
@@ -26,7 +26,7 @@ impl Cpu {
             for &(expert, share) in route {
                 let rows = &mut bands[expert].rows;
                 tokens[rows.end] = token as u32;
-                places.push((rows.end, share));
+                places.push((rows.end, scales.map_or(share, |scales| share * scales.row(0)[expert])));
                 rows.end += 1;
             }
         }
@@ -36,7 +36,7 @@ impl Cpu {
         let mut hidden = self.spare_tensor(1, Shape::new(choices, gate_up.outputs()), down.input_format)?;
         let mut outputs = self.spare_tensor(2, Shape::new(choices, cols), Format::Plain)?;
         self.gather(x, Some(&tokens), choices, self.sink(&mut inputs));
-        self.multiply(&inputs, &bands, gate_up.into(), Epilogue::SwiGlu, &mut hidden);
+        self.multiply(&inputs, &bands, gate_up.into(), activation, &mut hidden);
         self.multiply(&hidden, &bands, down.into(), Epilogue::Store, &mut outputs);
 
         let (vectors, out) = (self.vectors, self.sink(out));
@@ -48,7 +48,7 @@ impl Cpu {
                         mixture = load(simd, outputs.row(place), col, 0.0).mul_add_precise(share, mixture);
                     }
                     // SAFETY: only this task has the row.
-                    unsafe { out.add(row, col, mixture) };
+                    unsafe { if add { out.add(row, col, mixture) } else { out.store(row, col, cols, mixture) } }
                 }
             });
         });

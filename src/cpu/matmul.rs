@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::Cpu;
+use super::activation::glu;
 use super::dot::{Dot, Finish, Product, Strip, depth};
 use super::isa::vectorize;
 use super::layout::{Layout, Sink};
@@ -164,7 +165,7 @@ impl Matmul<'_> {
             }
             Right::InPlace(matrix) => matrix.bias.map(|bias| &bias[panel * PANEL..]),
         };
-        let gated = self.epilogue == Epilogue::SwiGlu;
+        let gated = self.epilogue.is_gated();
         let width = if gated { WIDTH } else { PANEL };
         for (strip, col) in (panel * width..cols.min((panel + 1) * width)).step_by(WIDTH).enumerate() {
             self.out.specialised(
@@ -187,7 +188,7 @@ impl Matmul<'_> {
                                 Epilogue::Store => out.store(row, col, cols, y),
                                 Epilogue::Add => out.add(row, col, y),
                                 Epilogue::Gelu => out.store(row, col, cols, gelu(y)),
-                                Epilogue::SwiGlu => out.store(row, col, cols, silu(y) * up),
+                                gated => out.store(row, col, cols, glu(gated, y, up)),
                             }
                         }
                     }

@@ -17,6 +17,7 @@ mod memory;
 mod noise;
 mod norm;
 mod reduce;
+mod rescale;
 mod rope;
 mod sample;
 mod simd;
@@ -214,6 +215,11 @@ impl Backend for Cpu {
 
     fn norm(&mut self, x: &Tensor, norm: Norm, out: &mut Tensor) -> Result<()> {
         self.normalise(x, norm, out);
+        Ok(())
+    }
+
+    fn rescale(&mut self, x: Option<&Tensor>, rescale: crate::ops::Rescale, out: &mut Tensor) -> Result<()> {
+        self.rescale_rows(x, rescale, out);
         Ok(())
     }
 

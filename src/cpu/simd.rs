@@ -204,8 +204,14 @@ pub(super) fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
 
 /// x / (1 + e^y).
 #[inline(always)]
-fn gate<S: Simd>(x: f32x16<S>, y: f32x16<S>) -> f32x16<S> {
+pub(super) fn gate<S: Simd>(x: f32x16<S>, y: f32x16<S>) -> f32x16<S> {
     x / y.simd_gt(EXP_HIGHEST).select(splat(x.simd, f32::INFINITY), exp(y) + 1.0)
+}
+
+/// [`math::soft_cap`](crate::numerics::math::soft_cap).
+#[inline(always)]
+pub(super) fn soft_cap<S: Simd>(x: f32x16<S>, cap: f32) -> f32x16<S> {
+    splat(x.simd, cap) - gate(splat(x.simd, cap + cap), (x + x) / cap)
 }
 
 #[inline(always)]

@@ -194,6 +194,10 @@ impl Backend for Cuda {
         self.normalise(x.on_gpu(), norm, out.on_gpu())
     }
 
+    fn rescale(&mut self, x: Option<&Tensor>, rescale: crate::ops::Rescale, out: &mut Tensor) -> Result<()> {
+        self.rescale_rows(x.unwrap_or(out).on_gpu(), rescale, out.on_gpu())
+    }
+
     fn rope(&mut self, x: &Tensor, rotation: &Tensor, out: &mut Tensor) -> Result<()> {
         self.combine("rope", x.on_gpu(), rotation.on_gpu(), out.on_gpu())
     }

@@ -3,7 +3,7 @@
 use super::Cuda;
 use super::driver::{Address, narrow};
 use super::matmul::RowTiles;
-use super::view::View;
+use super::view::{View, optional};
 use crate::Result;
 use crate::ops::{Epilogue, Experts, Shape};
 
@@ -18,18 +18,20 @@ struct ExpertsArgs {
     out: View,
     chosen: Address,
     shares: Address,
+    scales: Address,
     cursors: Address,
     pairs: Address,
     groups: Address,
     top_k: u32,
     normalise: u32,
+    add: u32,
     tile_rows: u32,
     row_tiles: u32,
 }
 
 impl Cuda {
     pub(super) fn mix_experts(&mut self, x: View, experts: Experts, out: View) -> Result<()> {
-        let Experts { router, gate_up, down, top_k, normalise } = experts;
+        let Experts { router, gate_up, down, top_k, normalise, scales, activation, add } = experts;
         let (count, pair_count) = (gate_up.groups, narrow(x.rows * top_k)? as usize);
         let most_in_use = count.min(pair_count);
         let tile = self.choose_tile(gate_up, Some(most_in_use), pair_count.div_ceil(count))?;
@@ -52,18 +54,20 @@ impl Cuda {
             out,
             chosen,
             shares,
+            scales: optional(scales).data,
             cursors,
             pairs,
             groups,
             top_k: top_k as u32,
             normalise: normalise.into(),
+            add: add.into(),
             tile_rows: tile.rows as u32,
             row_tiles: row_tiles as u32,
         };
         self.launch("route", x.rows, usize::MAX, args)?;
         self.launch("group_pairs", 1, count.max(pair_count), args)?;
         let tiles = |pairs_per_row| (tile, RowTiles { count: row_tiles, groups, pairs, pairs_per_row });
-        self.multiply(tiles(top_k), x, gate_up, Epilogue::SwiGlu, hidden)?;
+        self.multiply(tiles(top_k), x, gate_up, activation, hidden)?;
         self.multiply(tiles(1), hidden, down, Epilogue::Store, results)?;
         self.launch_over("mix_experts", out, args)
     }

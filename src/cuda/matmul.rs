@@ -81,6 +81,8 @@ pub fn epilogue_code(epilogue: Epilogue) -> u32 {
         Epilogue::Add => 1,
         Epilogue::Gelu => 2,
         Epilogue::SwiGlu => 3,
+        Epilogue::GeGlu => 4,
+        Epilogue::ClampedSwiGlu => 5,
     }
 }
 

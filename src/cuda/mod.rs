@@ -19,6 +19,7 @@ mod matmul;
 mod module;
 mod probe;
 mod reduce;
+mod rescale;
 mod rows;
 mod sample;
 mod stream;

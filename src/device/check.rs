@@ -113,7 +113,7 @@ impl Check {
         self.owned("the weights", device)?;
         self.columns(x, shape)?;
         self.that(weights.groups == groups, || format!("the weights have {} groups, not {groups}", weights.groups))?;
-        self.that(weights.gated == gated, || "SwiGLU needs gated weights, and nothing else takes them".into())
+        self.that(weights.gated == gated, || "a gated epilogue needs gated weights, and nothing else takes them".into())
     }
 
     pub fn columns(self, x: Shape, weights: Shape) -> Result<()> {

@@ -12,6 +12,7 @@ mod memory;
 mod open;
 mod ops;
 mod reading;
+mod rescale;
 pub mod slices;
 mod strided;
 

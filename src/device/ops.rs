@@ -104,7 +104,7 @@ impl Device {
     /// `x` must have the format [`Weights::input_format`]. After an activation `out` may have any format.
     pub fn matmul(&mut self, x: &Tensor, weights: &Weights, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
         let check = self.check("matmul");
-        check.weights(x.shape, weights, 1, epilogue == Epilogue::SwiGlu)?;
+        check.weights(x.shape, weights, 1, epilogue.is_gated())?;
         check.format("the input", x, weights.input_format)?;
         if matches!(epilogue, Epilogue::Store | Epilogue::Add) {
             check.plain("the output", out)?;
@@ -113,10 +113,10 @@ impl Device {
         if check.output(x.shape, out, shape)? { self.backend().matmul(x, weights, epilogue, out) } else { Ok(()) }
     }
 
-    /// Sends each row of `x` through its experts, and adds their mixture to `out`. `x` holds operands, as for a matmul.
+    /// Sends each row of `x` through its experts, and puts their mixture in `out`. `x` holds operands, as for a matmul.
     pub fn experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()> {
         let check = self.check("experts");
-        let Experts { router, gate_up, down, top_k, .. } = experts;
+        let Experts { router, gate_up, down, top_k, scales, activation, .. } = experts;
         let (rows, count) = (x.shape.rows, gate_up.groups);
         check.weights(x.shape, gate_up, count, true)?;
         check.weights(Shape::new(rows, gate_up.outputs()), down, count, false)?;
@@ -124,6 +124,8 @@ impl Device {
         check.that(down.storage == gate_up.storage, || "the two sets of weights differ in storage".into())?;
         check.beside(x.shape, "the router's logits", router, Shape::new(rows, count))?;
         check.that((1..=count).contains(&top_k), || format!("top_k must be from 1 to {count}, not {top_k}"))?;
+        check.that(activation.is_gated(), || format!("experts need a gated activation, not {activation:?}"))?;
+        scales.map_or(Ok(()), |scales| check.beside(x.shape, "the experts' scales", scales, Shape::new(1, count)))?;
         let shape = Shape::new(rows, down.outputs());
         if check.plain_output(x.shape, out, shape)? { self.backend().experts(x, experts, out) } else { Ok(()) }
     }

@@ -98,7 +98,16 @@ impl Pass<'_> {
             }
             Action::Experts { input, router, gate_up, down, top_k, normalise } => {
                 let [x, router, out] = borrow(buffers, [input, router, output]);
-                let experts = Experts { router, gate_up: &matrices[gate_up], down: &matrices[down], top_k, normalise };
+                let experts = Experts {
+                    router,
+                    gate_up: &matrices[gate_up],
+                    down: &matrices[down],
+                    top_k,
+                    normalise,
+                    scales: None,
+                    activation: Epilogue::SwiGlu,
+                    add: true,
+                };
                 device.experts(x, experts, out)
             }
         }

@@ -89,6 +89,12 @@ pub(crate) fn attention_weight(t: f32, operand: Operand) -> f32 {
     }
 }
 
+/// cap * tanh(x / cap), to about an ulp of `cap`.
+#[inline]
+pub fn soft_cap(x: f32, cap: f32) -> f32 {
+    cap - (cap + cap) / (1.0 + exp((x + x) / cap))
+}
+
 /// x / (1 + e^-x).
 #[inline]
 pub fn silu(x: f32) -> f32 {
@@ -100,3 +106,8 @@ pub fn silu(x: f32) -> f32 {
 pub fn gelu(x: f32) -> f32 {
     x / (1.0 + exp(x * horner(&GELU_POLYNOMIAL, x * x)))
 }
+
+/// The bound on the gate and on up in gpt-oss's SwiGLU.
+pub(crate) const SWIGLU_LIMIT: f32 = 7.0;
+/// The slope of its sigmoid.
+pub(crate) const SWIGLU_ALPHA: f32 = 1.702;

@@ -37,8 +37,20 @@ pub enum Epilogue {
     Add,
     /// Writes its GELU.
     Gelu,
-    /// Writes SiLU(gate) * up. For gated weights, and only those.
+    /// Writes SiLU(gate) * up.
     SwiGlu,
+    /// Writes GELU(gate) * up.
+    GeGlu,
+    /// Writes gpt-oss's gate * sigmoid(1.702 gate) * (up + 1), with the gate at most 7 and up between -7 and 7.
+    ClampedSwiGlu,
+}
+
+impl Epilogue {
+    /// Whether it is for gated weights, which no other takes.
+    #[inline]
+    pub fn is_gated(self) -> bool {
+        matches!(self, Self::SwiGlu | Self::GeGlu | Self::ClampedSwiGlu)
+    }
 }
 
 /// A row reduced to one number.
@@ -72,7 +84,7 @@ pub struct Norm<'a> {
     pub epsilon: f32,
 }
 
-/// A mixture of SwiGLU experts.
+/// A mixture of gated experts.
 #[derive(Clone, Copy)]
 pub struct Experts<'a> {
     /// The router's logits: a row for each token, a column for each expert.
@@ -85,6 +97,12 @@ pub struct Experts<'a> {
     pub top_k: usize,
     /// Whether the chosen experts' probabilities are scaled to sum to 1.
     pub normalise: bool,
+    /// A factor on each expert's share, as one row.
+    pub scales: Option<&'a Tensor<'a>>,
+    /// The gated epilogue of `gate_up`.
+    pub activation: Epilogue,
+    /// Whether the mixture is added to the output, or stored in it.
+    pub add: bool,
 }
 
 /// What a back end does with a run of ops that it has been told will recur.
@@ -218,6 +236,8 @@ pub(crate) trait Backend: Send {
     fn softmax(&mut self, x: &Tensor, form: Softmax, out: &mut Tensor) -> Result<()>;
     /// `out` may have any format.
     fn norm(&mut self, x: &Tensor, norm: Norm, out: &mut Tensor) -> Result<()>;
+    /// `out` may have any format, unless it is added to or stands in for `x`.
+    fn rescale(&mut self, x: Option<&Tensor>, rescale: super::Rescale, out: &mut Tensor) -> Result<()>;
     fn rope(&mut self, x: &Tensor, rotation: &Tensor, out: &mut Tensor) -> Result<()>;
     /// SwiGLU of `x` and `up`, or GELU of `x` without `up`.
     fn activate(&mut self, x: &Tensor, up: Option<&Tensor>, out: &mut Tensor) -> Result<()>;

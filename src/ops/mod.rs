@@ -4,6 +4,7 @@ pub(crate) mod array;
 mod attention;
 mod backend;
 mod cache;
+mod rescale;
 mod sampling;
 pub(crate) mod strided;
 mod tensor;
@@ -14,6 +15,7 @@ pub(crate) use backend::{Backend, Opaque, Reading, Repeated};
 pub use backend::{Epilogue, Experts, Norm, Reduction, Softmax};
 pub use cache::{CacheShape, KvCache, KvShape, MAX_HEAD_DIM, PAGE};
 pub(crate) use cache::{Pool, PoolShape};
+pub use rescale::{Gate, GateForm, Rescale};
 #[cfg(feature = "engine")]
 pub(crate) use sampling::check_tokens;
 pub(crate) use sampling::{Adjustment, WEIGHT_ONE};

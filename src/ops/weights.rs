@@ -120,7 +120,7 @@ pub struct WeightsSource<'a> {
     pub bias: Option<&'a [f32]>,
     /// The stack is this many matrices of equal height: one for each expert, or else 1.
     pub groups: usize,
-    /// Each group is a gate matrix above an up matrix, for [`Epilogue::SwiGlu`](super::Epilogue::SwiGlu).
+    /// Each group is a gate matrix above an up matrix, for a [gated](super::Epilogue::is_gated) epilogue.
     pub gated: bool,
 }
 

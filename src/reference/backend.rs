@@ -30,15 +30,19 @@ impl Reference {
         Self { numerics, order: numerics.order() }
     }
 
-    /// One row of operands times one group of weights, plus the bias, through SwiGLU if the weights are gated.
-    fn project(&self, x: &[f32], weights: &Weights, group: usize) -> Vec<f32> {
+    /// One row of operands times one group of weights, plus the bias, through the epilogue's activation.
+    fn project(&self, x: &[f32], weights: &Weights, group: usize, epilogue: Epilogue) -> Vec<f32> {
         let Rows { rows, bias } = weights.data.get();
         let output = |row: usize| {
             let dot = super::dot(x, &rows[row], self.numerics, self.order);
             bias.as_ref().map_or(dot, |bias| dot + bias[row])
         };
         let y: Vec<f32> = (group * weights.shape.rows..(group + 1) * weights.shape.rows).map(output).collect();
-        if weights.gated { super::swiglu(&y[..y.len() / 2], &y[y.len() / 2..]) } else { y }
+        match epilogue {
+            Epilogue::Store | Epilogue::Add => y,
+            Epilogue::Gelu => super::gelu(&y),
+            gated => super::glu(gated, &y[..y.len() / 2], &y[y.len() / 2..]),
+        }
     }
 }
 
@@ -166,6 +170,13 @@ impl Backend for Reference {
         })
     }
 
+    fn rescale(&mut self, x: Option<&Tensor>, rescale: crate::ops::Rescale, out: &mut Tensor) -> Result<()> {
+        let input = x.unwrap_or(out);
+        let rows: Vec<_> =
+            (0..input.shape.rows).map(|row| super::rescale::rescale(input.row(row), row, rescale)).collect();
+        write(out, if rescale.add { Epilogue::Add } else { Epilogue::Store }, |row| rows[row].clone())
+    }
+
     fn rope(&mut self, x: &Tensor, rotation: &Tensor, out: &mut Tensor) -> Result<()> {
         let heads = |row| x.row(row).chunks(rotation.shape.cols);
         store(out, |row| heads(row).flat_map(|head| super::rope(head, rotation.row(row))).collect())
@@ -176,10 +187,7 @@ impl Backend for Reference {
     }
 
     fn matmul(&mut self, x: &Tensor, weights: &Weights, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
-        write(out, epilogue, |row| {
-            let y = self.project(x.row(row), weights, 0);
-            if epilogue == Epilogue::Gelu { super::gelu(&y) } else { y }
-        })
+        write(out, epilogue, |row| self.project(x.row(row), weights, 0, epilogue))
     }
 
     fn matmul_strided(&mut self, x: &Tensor, weights: &Strided, bias: Option<&Tensor>, out: &mut Tensor) -> Result<()> {
@@ -195,12 +203,13 @@ impl Backend for Reference {
     }
 
     fn experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()> {
-        write(out, Epilogue::Add, |row| {
+        write(out, if experts.add { Epilogue::Add } else { Epilogue::Store }, |row| {
             let mut mixture = vec![0.0; experts.down.outputs()];
             for (expert, share) in super::route(experts.router.row(row), experts.top_k, experts.normalise) {
-                let hidden = self.project(x.row(row), experts.gate_up, expert);
+                let share = experts.scales.map_or(share, |scales| share * scales.row(0)[expert]);
+                let hidden = self.project(x.row(row), experts.gate_up, expert, experts.activation);
                 let hidden: Vec<f32> = hidden.into_iter().map(|x| experts.down.input_format.round(x)).collect();
-                for (sum, y) in mixture.iter_mut().zip(self.project(&hidden, experts.down, expert)) {
+                for (sum, y) in mixture.iter_mut().zip(self.project(&hidden, experts.down, expert, Epilogue::Store)) {
                     *sum = share.mul_add(y, *sum);
                 }
             }

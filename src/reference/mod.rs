@@ -10,11 +10,12 @@ mod experts;
 mod matmul;
 mod norm;
 mod reduce;
+mod rescale;
 mod rope;
 pub(crate) mod sample;
 mod softmax;
 
-pub use activation::{gelu, swiglu};
+pub use activation::{gelu, glu, swiglu};
 pub use attention::attend;
 pub(crate) use backend::Reference;
 pub use experts::route;

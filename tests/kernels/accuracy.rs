@@ -3,6 +3,7 @@
 use approx::{assert_abs_diff_eq, assert_relative_eq};
 use samebits::device::cases::Random;
 use samebits::numerics::Accumulation;
+use samebits::ops::{Epilogue, Gate, GateForm, Rescale, Shape};
 use samebits::{Numerics, Operand, reference};
 
 const LENGTHS: [usize; 6] = [1, 17, 256, 300, 2049, 100_003];
@@ -96,6 +97,33 @@ fn activations_are_accurate() {
     );
     let inner = |x: f64| (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
     assert_near(&reference::gelu(&x), exact.map(|x| 0.5 * x * (1.0 + inner(x).tanh())), 5e-7);
+}
+
+#[test]
+fn gated_activations_are_accurate_on_both_sides_of_the_clamp() {
+    let [gate, up] = ["gate", "up"].map(|name| row(name, 4000).0.into_iter().map(|x| 6.0 * x).collect::<Vec<_>>());
+    let pairs = gate.iter().zip(&up).map(|(&gate, &up)| (f64::from(gate), f64::from(up)));
+    let clamped = pairs.clone().map(|(gate, up)| (gate.min(7.0), up.clamp(-7.0, 7.0)));
+    let exact = clamped.map(|(gate, up)| gate / (1.0 + (-1.702 * gate).exp()) * (up + 1.0));
+    assert_near(&reference::glu(Epilogue::ClampedSwiGlu, &gate, &up), exact, 1e-6);
+    let exact = reference::gelu(&gate).into_iter().zip(pairs).map(|(gelu, (_, up))| f64::from(gelu) * up);
+    assert_near(&reference::glu(Epilogue::GeGlu, &gate, &up), exact, 2e-7);
+}
+
+#[test]
+fn rescaling_is_accurate() -> samebits::Result<()> {
+    let device = &mut samebits::Device::reference(Numerics::Portable)?;
+    let [(x, exact), (gain, exact_gain), (gate, exact_gate)] =
+        [("x", 64), ("gain", 32), ("gate", 70)].map(|(name, len)| row(name, len));
+    let mut tensor = |values: &[f32]| device.tensor(values, Shape::new(1, values.len()));
+    let (input, gain, gate, mut out) = (tensor(&x)?, tensor(&gain)?, tensor(&gate)?, tensor(&x)?);
+    let gate = Some(Gate { values: &gate, form: GateForm::Columns { first: 6 } });
+    let rescale = Rescale { norm: Some((&gain, 0.01)), factor: 3.0, gate, soft_cap: Some(2.0), add: true };
+    device.rescale(Some(&input), rescale, &mut out)?;
+    let rms = |i: usize| (exact[i / 32 * 32..][..32].iter().map(|x| x * x).sum::<f64>() / 32.0 + 0.01).sqrt();
+    let gated = |i: usize| exact[i] / rms(i) * exact_gain[i % 32] * 3.0 * exact_gate[i + 6];
+    assert_near(&device.to_vec(&out)?, (0..64).map(|i| exact[i] + 2.0 * (gated(i) / 2.0).tanh()), 1e-6);
+    Ok(())
 }
 
 #[test]

@@ -106,12 +106,21 @@ pub fn cases(operand: Operand) -> Vec<Case> {
             let layer = layer(70, inputs, values, false);
             cases.push(matmul(rows, layer, Epilogue::Store, Format::Plain, false).quick_if(rows == 3));
             cases.push(matmul(rows, layer, Epilogue::SwiGlu, Format::Plain, false));
+            for epilogue in [Epilogue::GeGlu, Epilogue::ClampedSwiGlu] {
+                cases.push(matmul(rows, layer, epilogue, Format::Plain, false));
+            }
             cases.push(embed(rows, layer, false));
         }
     }
     for (rows, outputs) in [(1, 40), (13, 40), (20, 30), (20, 60), (65, 70), (65, 130)] {
         let layer = layer(outputs, 70, Values::Normal, false);
         cases.push(matmul(rows, layer, Epilogue::Store, Format::Plain, false).quick_if(true));
+    }
+    for epilogue in [Epilogue::GeGlu, Epilogue::ClampedSwiGlu] {
+        let layer = layer(20, 70, Values::Normal, true);
+        cases.extend(
+            [2, 70].map(|rows| matmul(rows, layer, epilogue, Format::Operand(operand), false).quick_if(rows == 2)),
+        );
     }
     for rows in [1, 4, 5, 16, 17] {
         cases.push(
@@ -137,7 +146,7 @@ pub fn cases(operand: Operand) -> Vec<Case> {
 fn matmul(rows: usize, layer: Layer, epilogue: Epilogue, format: Format, control: bool) -> Case {
     let name = format!("{rows} rows, {layer:?}, {epilogue:?} to {format:?}{}", if control { ", control" } else { "" });
     Case::new("matmul", name, move |device, random| {
-        let weights = layer.weights(device, random, 1, epilogue == Epilogue::SwiGlu)?;
+        let weights = layer.weights(device, random, 1, epilogue.is_gated())?;
         let values = layer.values.draw(random, rows, layer.inputs);
         let x = tensor(device, &values, Shape::new(rows, layer.inputs), Format::Operand(layer.operand))?;
         if control {
@@ -207,7 +216,16 @@ fn experts(rows: usize, layer: Layer, count: usize, top_k: usize) -> Case {
         let x = tensor(device, &random.normal(shape.elements()), shape, Format::Operand(layer.operand))?;
         let tied: Vec<f32> = layer.values.draw(random, rows, count).iter().map(|x| (x * 2.0).round()).collect();
         let router = tensor(device, &tied, Shape::new(rows, count), Format::Plain)?;
-        let experts = Experts { router: &router, gate_up: &gate_up, down: &down, top_k, normalise: count != 5 };
+        let scales = tensor(device, &random.normal(count), Shape::new(1, count), Format::Plain)?;
+        // Gemma 4's options, gpt-oss's, or Qwen's.
+        let (activation, scales) = match count {
+            5 | 8 => (Epilogue::GeGlu, Some(&scales)),
+            4 => (Epilogue::ClampedSwiGlu, None),
+            _ => (Epilogue::SwiGlu, None),
+        };
+        let (normalise, add) = (count != 5, scales.is_none());
+        let experts =
+            Experts { router: &router, gate_up: &gate_up, down: &down, top_k, normalise, scales, activation, add };
         output(device, shape, Format::Plain, |device, out| device.experts(&x, experts, out))
     })
 }

@@ -7,6 +7,7 @@ mod attention;
 mod matmul;
 mod random;
 mod replay;
+mod rescale;
 mod rows;
 mod sample;
 mod survey;
@@ -83,6 +84,7 @@ pub fn all(numerics: Numerics) -> Vec<Case> {
     let dots = operands.iter().flat_map(|&operand| matmul::cases(operand).into_iter().chain(attention::cases(operand)));
     rows::cases()
         .into_iter()
+        .chain(rescale::cases())
         .chain(sample::cases())
         .chain(dots)
         .chain(arrays::cases(numerics))
