@@ -1,6 +1,7 @@
 // Copying rows between tensors of any format, and out of packed weights.
 
 #include "matmul.cuh"
+#include "quantise.cuh"
 
 struct CopyRows : Kernel {
     struct Args {

@@ -2,7 +2,17 @@
 
 #include "kernel.cuh"
 
-enum class Primitive : u32 { LoadOnce, CopyAsync, TwoMatrices, FourMatrices, Transposed, Mma, PackBf16 };
+enum class Primitive : u32 {
+    LoadOnce,
+    CopyAsync,
+    TwoMatrices,
+    FourMatrices,
+    Transposed,
+    Mma,
+    PackBf16,
+    Signed,
+    Unsigned
+};
 
 // One warp. Each lane takes 16 bytes from each of three inputs, and gives 16.
 struct Probe : Kernel {
@@ -31,6 +41,7 @@ struct Probe : Kernel {
         const u32 lane = lane_id();
         const uint4 a = args.inputs[lane], b = args.inputs[WARP + lane], c = args.inputs[2 * WARP + lane];
         float sums[4] = {__uint_as_float(c.x), __uint_as_float(c.y), __uint_as_float(c.z), __uint_as_float(c.w)};
+        int32_t exact[4] = {int32_t(c.x), int32_t(c.y), int32_t(c.z), int32_t(c.w)};
         uint32_t two[2], four[4] = {a.x, a.y, a.z, a.w};
         shared.rows[lane] = a;
         __syncthreads();
@@ -55,6 +66,11 @@ struct Probe : Kernel {
                         __float_as_uint(sums[3])};
             case Primitive::PackBf16:
                 return {pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]), 0, 0};
+            case Primitive::Signed:
+            case Primitive::Unsigned:
+                if (args.primitive == Primitive::Signed) mma(exact, four, b.x, b.y);
+                if (args.primitive == Primitive::Unsigned) mma_unsigned(exact, four, b.x, b.y);
+                return {u32(exact[0]), u32(exact[1]), u32(exact[2]), u32(exact[3])};
         }
         return {four[0], four[1], four[2], four[3]};
     }

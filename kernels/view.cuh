@@ -20,11 +20,17 @@ INLINE Quad operator+(Quad a, Quad b) {
 
 INLINE Quad quad_at(const float* first) { return *reinterpret_cast<const Quad*>(first); }
 
+// The values of a quantised tensor that share a scale.
+enum class Grouping : u32 { None, Rotated, By256, By32 };
+
 // A row-major matrix of f32 or bf16. Every row starts on 16 bytes, and the padding after its end holds zeros.
+//
+// With a grouping it is quantised. Its stride then counts words, and only quantise.cuh reads and writes it.
 struct View {
     void* data;
     size_t rows, cols, stride;
-    size_t is_bf16;
+    u32 is_bf16;
+    Grouping grouping;
 
     template <class T = float>
     INLINE T* row(size_t index) const {

@@ -11,12 +11,13 @@ use crate::Result;
 /// Four registers of each lane.
 type Registers = [[u32; 4]; WARP];
 
+/// What every probe's kernel takes.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct ProbeArgs {
-    inputs: Address,
-    out: Address,
-    primitive: u32,
+pub struct ProbeArgs {
+    pub inputs: Address,
+    pub out: Address,
+    pub primitive: u32,
 }
 
 fn registers(value: impl Fn(usize, usize) -> u32) -> Registers {
@@ -29,8 +30,25 @@ fn pairs(element: impl Fn(usize, usize, usize) -> f32) -> Registers {
     registers(|lane, i| bits(lane, 0, i) | bits(lane, 1, i) << 16)
 }
 
+/// The inputs and the right result of an integer `mma`, where `widen` gives the value of a byte of `a`.
+fn integer_mma(widen: fn(u8) -> i32) -> ([Registers; 3], Registers) {
+    let a = |m: usize, k: usize| ((m * 32 + k) * 37 % 257) as u8;
+    let b = |n: usize, k: usize| ((n * 32 + k) * 53 % 256) as u8;
+    let bytes = |first: usize, byte: &dyn Fn(usize) -> u8| u32::from_le_bytes(from_fn(|j| byte(first + j)));
+    let sums = |depth: usize| {
+        registers(|lane, i| {
+            let (m, n) = (lane / 4 + i / 2 * 8, lane % 4 * 2 + i % 2);
+            let start = (8 * m + n) as i32 * 1_000_003 - (1 << 26);
+            (0..depth).fold(start, |sum, k| sum + widen(a(m, k)) * i32::from(b(n, k) as i8)) as u32
+        })
+    };
+    let wide = registers(|lane, i| bytes(lane % 4 * 4 + i / 2 * 16, &|k| a(lane / 4 + i % 2 * 8, k)));
+    let narrow = registers(|lane, i| bytes(lane % 4 * 4 + i % 2 * 16, &|k| b(lane / 4, k)));
+    ([wide, narrow, sums(0)], sums(32))
+}
+
 /// The name, the three inputs and the right result of each of the kernel's `Primitive`s, in order.
-fn probes() -> [(&'static str, [Registers; 3], Registers); 7] {
+fn probes() -> [(&'static str, [Registers; 3], Registers); 9] {
     let numbered = |row: usize, col: usize| (8 * row + col) as f32;
     let rows = pairs(|g, col, i| numbered(4 * g + col / 2, 2 * i + col % 2));
     let loaded = pairs(|g, col, i| numbered(8 * i + g, col));
@@ -52,6 +70,7 @@ fn probes() -> [(&'static str, [Registers; 3], Registers); 7] {
         f32::from_bits(high << 16 | [0x8000, 0x7fff, 0x8001, 0xffff][lane % 4])
     };
     let rounded = pairs(|g, col, i| if i < 2 { unrounded(4 * g + col / 2, 2 * i + col % 2) } else { 0.0 });
+    let (signed, unsigned) = (integer_mma(|byte| (byte as i8).into()), integer_mma(i32::from));
     [
         ("ld.global.nc", [loaded, rows, loaded], rows),
         (
@@ -64,6 +83,8 @@ fn probes() -> [(&'static str, [Registers; 3], Registers); 7] {
         ("ldmatrix.x4.trans", [rows; 3], pairs(|g, row, i| numbered(8 * i + row, g))),
         ("mma.m16n8k16", mma, sums(16)),
         ("cvt.rn.bf16x2", [registers(|lane, i| unrounded(lane, i).to_bits()); 3], rounded),
+        ("mma.m16n8k32.s8.s8", signed.0, signed.1),
+        ("mma.m16n8k32.u8.s8", unsigned.0, unsigned.1),
     ]
 }
 

@@ -15,13 +15,15 @@ pub struct View {
     pub rows: usize,
     pub cols: usize,
     pub stride: usize,
-    is_bf16: usize,
+    is_bf16: u32,
+    /// The kernels' `Grouping`.
+    grouping: u32,
 }
 
 impl View {
     /// A view with no padding and, as yet, no data.
     pub fn dense(rows: usize, cols: usize, operand: Operand) -> Self {
-        Self { data: Address::default(), rows, cols, stride: cols, is_bf16: usize::from(operand == Operand::Bf16) }
+        Self { rows, cols, stride: cols, is_bf16: u32::from(operand == Operand::Bf16), ..Self::default() }
     }
 
     /// The layout of a tensor, as yet with no data.

@@ -6,7 +6,7 @@ use super::tensor_map::{Panels, WithMaps};
 use super::{CHUNK, SLAB};
 use crate::Result;
 use crate::cuda::candidates::Candidate;
-use crate::cuda::driver::Address;
+use crate::cuda::probe::ProbeArgs;
 use crate::cuda::view::View;
 use crate::cuda::weights::PANEL;
 use crate::cuda::{Cuda, WARP};
@@ -20,14 +20,6 @@ const ROWS: usize = 60;
 const PANELS: Panels = Panels { panels: 4, chunks: 2 * SLAB / CHUNK };
 
 type Chunk = [u32; 4];
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct ProbeArgs {
-    inputs: Address,
-    out: Address,
-    primitive: u32,
-}
 
 /// The kernels' `WgmmaPrimitive`.
 #[derive(Clone, Copy)]

@@ -43,6 +43,22 @@ inline int __ffs(uint32_t x) { return __builtin_ffs(x); }
 inline uint4 __ldg(const uint4* from) { return *from; }
 inline uint32_t __ldg(const uint32_t* from) { return *from; }
 
+inline int32_t __float_as_int(float x) { return __builtin_bit_cast(int32_t, x); }
+inline float __int_as_float(int32_t bits) { return __builtin_bit_cast(float, bits); }
+
+// Each of the selector's four low nibbles names one of the eight bytes, by its three low bits.
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+    const uint64_t bytes = static_cast<uint64_t>(high) << 32 | low;
+    uint32_t result = 0;
+    for (uint32_t i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+    return result;
+}
+
+inline int32_t __dp4a(int32_t a, int32_t b, int32_t sum) {
+    for (uint32_t i = 0; i < 32; i += 8) sum += static_cast<int8_t>(a >> i) * static_cast<int8_t>(b >> i);
+    return sum;
+}
+
 inline uint32_t atomicAdd(uint32_t* sum, uint32_t addend) {
     const uint32_t old = *sum;
     *sum += addend;
@@ -120,6 +136,16 @@ inline void load_matrices_transposed(uint32_t (&m)[4], uint32_t row) {
 inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     sim::Mma lane = {c, a, {b0, b1}};
     sim::collective(~0u, sim::mma, &lane);
+}
+
+inline void mma(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    sim::IntegerMma lane = {c, a, {b0, b1}};
+    sim::collective(~0u, sim::mma_signed, &lane);
+}
+
+inline void mma_unsigned(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    sim::IntegerMma lane = {c, a, {b0, b1}};
+    sim::collective(~0u, sim::mma_unsigned, &lane);
 }
 
 inline uint32_t pack_bf16(float first, float second) {

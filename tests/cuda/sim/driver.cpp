@@ -39,22 +39,24 @@ struct Function {
     std::string name;
     void (*kernel)(const void*);
     const Geometry* geometry;
+    const Gpu* gpu;
     uint32_t shared_limit = 48 * 1024;
 };
 
 using Graph = std::deque<std::function<void()>>;
 using Clock = std::chrono::steady_clock;
-using Allocations = std::map<const char*, size_t>;
 
 struct Stream {
-    Graph queue;
-    std::optional<Graph> captured;
+    const Gpu* gpu;
+    Graph queue = {};
+    std::optional<Graph> captured = {};
 
     void add(std::function<void()> work) { (captured ? *captured : queue).push_back(std::move(work)); }
 
     void step() {
         const auto work = std::move(queue.front());
         queue.pop_front();
+        run_on(*gpu);
         work();
     }
 
@@ -83,29 +85,33 @@ struct Record {
 };
 using Event = std::shared_ptr<Record>;
 
-const Gpu* const gpu = chosen_gpu();
-const size_t total_memory = std::strtoull(setting("CUDA_SIM_MEMORY_MIB", "8192"), nullptr, 10) << 20;
-size_t used_memory;
-Allocations device_memory, pinned_memory;
-std::set<const char*> geometries;  // They count as device memory, but lie in this library.
-Stream default_stream;
-std::set<Stream*> streams = {&default_stream};
+Allocations pinned_memory;
+Allocations geometries;  // They count as memory of every GPU, but lie in this library.
+std::set<Stream*> streams;
 std::mutex mutex;
-thread_local void* current_context;
+thread_local Gpu* gpu;  // The calling thread's context.
 
 // Held by every call that needs a context.
 struct Call {
     std::lock_guard<std::mutex> lock{mutex};
 
     Call() {
-        if (!current_context) fault("the calling thread has no context");
+        if (!gpu) fault("the calling thread has no context");
     }
 };
 
-// The handles 0 and 1 both name the default stream.
+void check_owner(const Gpu* owner, const char* what) {
+    if (owner != gpu) fault("%s of cuda:%d is used in the context of cuda:%d", what, owner->ordinal, gpu->ordinal);
+}
+
+// The handles 0 and 1 both name the context's default stream.
 Stream& named(Stream* handle) {
-    if (reinterpret_cast<uintptr_t>(handle) <= 1) return default_stream;
+    static std::map<const Gpu*, Stream> defaults;
+    if (reinterpret_cast<uintptr_t>(handle) <= 1) {
+        return **streams.insert(&defaults.try_emplace(gpu, Stream{gpu}).first->second).first;
+    }
     if (!streams.count(handle)) fault("%p is not a stream", static_cast<void*>(handle));
+    check_owner(handle->gpu, "a stream");
     return *handle;
 }
 
@@ -122,12 +128,16 @@ bool holds(const Allocations& allocations, const void* start, size_t bytes) {
 }
 
 void check_range(const void* start, size_t bytes) {
-    if (!holds(device_memory, start, bytes)) fault("%zu bytes at %p are not in one allocation", bytes, start);
+    for (const Gpu& owner : gpus()) {
+        if (holds(owner.memory, start, bytes)) return check_owner(&owner, "memory");
+    }
+    if (!holds(geometries, start, bytes)) fault("%zu bytes at %p are not in one allocation", bytes, start);
 }
 
 void synchronize(Stream& stream) {
     if (stream.captured) fault("a stream is synchronised while it is being captured");
     trace("synchronize");
+    run_on(*stream.gpu);
     stream.drain();
 }
 
@@ -158,14 +168,6 @@ Result copy(void* to, const void* from, size_t bytes, const void* host, Stream* 
     stream.add([=] { std::memcpy(to, from, bytes); });
     if (!holds(pinned_memory, host, bytes)) synchronize(stream);
     return SUCCESS;
-}
-
-void rehearse_without_memory(const Launch& launch, const void* args) {
-    std::vector<Range> allocations;
-    for (const auto& [start, bytes] : device_memory) {
-        if (!geometries.count(start)) allocations.push_back({start, bytes});
-    }
-    rehearse(launch, args, allocations.data(), allocations.size());
 }
 
 // A kernel's arguments may hold a tensor map, which starts on 64 bytes.
@@ -201,48 +203,53 @@ Result destroy(T* object) {
 
 extern "C" {
 
-Result cuInit(unsigned) { return gpu ? SUCCESS : NO_DEVICE; }
+Result cuInit(unsigned) { return gpus().empty() ? NO_DEVICE : SUCCESS; }
 
 Result cuGetErrorString(Result result, const char** text) {
     return give(text, result == NO_DEVICE ? "no CUDA-capable device is detected" : "the simulator refuses");
 }
 
-Result cuDeviceGetCount(int* count) { return give(count, 1); }
-Result cuDeviceGet(int* device, int ordinal) { return ordinal == 0 ? give(device, 0) : INVALID_DEVICE; }
+Result cuDeviceGetCount(int* count) { return give<int>(count, gpus().size()); }
+Result cuDeviceGet(int* device, int ordinal) {
+    return static_cast<size_t>(ordinal) < gpus().size() ? give(device, ordinal) : INVALID_DEVICE;
+}
 
-Result cuDeviceGetName(char* name, int length, int) {
-    std::snprintf(name, length, "%s", gpu->name);
+Result cuDeviceGetName(char* name, int length, int device) {
+    std::snprintf(name, length, "%s", gpus().at(device).model.name);
     return SUCCESS;
 }
 
-Result cuDeviceGetAttribute(int* value, int attribute, int) {
+Result cuDeviceGetAttribute(int* value, int attribute, int device) {
+    const Model& model = gpus().at(device).model;
     const std::map<int, int> known = {
-        {16, gpu->multiprocessors}, {38, 1 << 14}, {75, gpu->major}, {76, gpu->minor}, {97, gpu->shared_bytes}};
+        {16, model.multiprocessors}, {38, 1 << 14}, {75, model.major}, {76, model.minor}, {97, model.shared_bytes}};
     if (!known.count(attribute)) fault("device attribute %d is not simulated", attribute);
     return give(value, known.at(attribute));
 }
 
-Result cuDevicePrimaryCtxRetain(void** context, int) { return give<void*>(context, &mutex); }
+Result cuDevicePrimaryCtxRetain(Gpu** context, int device) { return give(context, &gpus().at(device)); }
 Result cuDevicePrimaryCtxRelease_v2(int) { return SUCCESS; }
-Result cuCtxGetCurrent(void** context) { return give(context, current_context); }
-Result cuCtxSetCurrent(void* context) { return give(&current_context, context); }
+Result cuCtxGetCurrent(Gpu** context) { return give(context, gpu); }
+Result cuCtxSetCurrent(Gpu* context) { return give(&gpu, context); }
 
 Result cuMemGetInfo_v2(size_t* free, size_t* total) {
     const Call call;
-    *total = total_memory;
-    return give(free, total_memory - used_memory);
+    *total = gpu->total_memory;
+    return give(free, gpu->total_memory - gpu->used_memory);
 }
 
 Result cuMemAlloc_v2(char** start, size_t bytes) {
     const Call call;
-    if (bytes > total_memory - used_memory) return OUT_OF_MEMORY;
-    used_memory += bytes;
-    return give(start, add_allocation(device_memory, bytes));
+    if (bytes > gpu->total_memory - gpu->used_memory) return OUT_OF_MEMORY;
+    gpu->used_memory += bytes;
+    run_on(*gpu);
+    return give(start, add_allocation(gpu->memory, bytes));
 }
 
 Result cuMemFree_v2(char* start) {
     const Call call;
-    used_memory -= remove_allocation(device_memory, start);
+    check_range(start, 1);
+    gpu->used_memory -= remove_allocation(gpu->memory, start);
     return SUCCESS;
 }
 
@@ -273,36 +280,42 @@ Result cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* st
 }
 
 // The kernels are linked in, so the image is not looked at.
-Result cuModuleLoadData(void** module, const void*) { return give<void*>(module, &mutex); }
+Result cuModuleLoadData(Gpu** module, const void*) {
+    const Call call;
+    return give(module, gpu);
+}
 Result cuModuleUnload(void*) { return SUCCESS; }
 
-Result cuModuleGetGlobal_v2(char** start, size_t* bytes, void*, const char* name) {
+Result cuModuleGetGlobal_v2(char** start, size_t* bytes, const Gpu* module, const char* name) {
     const Call call;
+    check_owner(module, "a module");
     if (!(*start = static_cast<char*>(symbol(name)))) return NOT_FOUND;
-    geometries.insert(*start);
-    return give(bytes, device_memory[*start] = sizeof(Geometry));
+    return give(bytes, geometries[*start] = sizeof(Geometry));
 }
 
-Result cuModuleGetFunction(Function** function, void*, const char* name) {
+Result cuModuleGetFunction(Function** function, const Gpu* module, const char* name) {
     const Call call;
-    static std::map<std::string, Function> functions;
+    check_owner(module, "a module");
+    static std::map<std::pair<const Gpu*, std::string>, Function> functions;
     const auto kernel = reinterpret_cast<void (*)(const void*)>(symbol(name));
     const auto geometry = static_cast<const Geometry*>(symbol(std::string(name) + "_geometry"));
     if (!kernel || !geometry) return NOT_FOUND;
-    return give(function, &functions.try_emplace(name, Function{name, kernel, geometry}).first->second);
+    return give(function, &functions.try_emplace({gpu, name}, Function{name, kernel, geometry, gpu}).first->second);
 }
 
 Result cuFuncSetAttribute(Function* function, int attribute, uint32_t bytes) {
     constexpr int MAX_DYNAMIC_SHARED_SIZE_BYTES = 8;
     const Call call;
     if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES) fault("function attribute %d is not simulated", attribute);
-    if (bytes > gpu->shared_bytes) fault("%s asks for too much shared memory: %u bytes", function->name.c_str(), bytes);
+    if (bytes > gpu->model.shared_bytes)
+        fault("%s asks for too much shared memory: %u bytes", function->name.c_str(), bytes);
     return give(&function->shared_limit, bytes);
 }
 
 Result cuLaunchKernelEx(const LaunchConfig* config, Function* function, char** parameters, void**) {
     constexpr int PROGRAMMATIC_STREAM_SERIALIZATION = 6;
     const Call call;
+    check_owner(function->gpu, "a kernel");
     const uint32_t blocks = config->grid[0], threads = config->block[0], shared_bytes = config->shared_bytes;
     const Launch launch = {function->name.c_str(), function->kernel, blocks, threads, shared_bytes};
     const bool flat = config->grid[1] == 1 && config->grid[2] == 1 && config->block[1] == 1 && config->block[2] == 1;
@@ -315,7 +328,8 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function* function, char** p
     bool may_start_early = false;
     for (uint32_t i = 0; i < config->attribute_count; ++i) {
         const auto& [id, value] = config->attributes[i];
-        if (id != PROGRAMMATIC_STREAM_SERIALIZATION || gpu->major < 9) fault("launch attribute %d is refused", id);
+        if (id != PROGRAMMATIC_STREAM_SERIALIZATION || gpu->model.major < 9)
+            fault("launch attribute %d is refused", id);
         may_start_early = value[0] != 0;
     }
     trace("launch", launch.name);
@@ -323,7 +337,7 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function* function, char** p
     const auto args = aligned_copy(parameters[0], function->geometry->args_bytes);
     named(config->stream).add([=, is_told_so = *reinterpret_cast<uint32_t*>(parameters[1])] {
         is_early = is_told_so;
-        if (may_start_early) rehearse_without_memory(launch, args.data());
+        if (may_start_early) rehearse(launch, args.data());
         run(launch, args.data());
     });
     return SUCCESS;
@@ -338,7 +352,7 @@ Result cuLaunchKernel(Function* function, uint32_t blocks, uint32_t grid_y, uint
 
 Result cuStreamCreate(Stream** stream, unsigned) {
     const Call call;
-    return give(stream, *streams.insert(new Stream).first);
+    return give(stream, *streams.insert(new Stream{gpu}).first);
 }
 
 Result cuStreamDestroy_v2(Stream* stream) {
@@ -357,7 +371,7 @@ Result cuStreamSynchronize(Stream* stream) {
 
 Result cuStreamBeginCapture_v2(Stream* stream, int) {
     const Call call;
-    if (stream->captured) fault("a capture begins inside another");
+    if (named(stream).captured) fault("a capture begins inside another");
     trace("capture");
     stream->captured.emplace();
     return SUCCESS;

@@ -2,8 +2,9 @@
 
 #include <setjmp.h>
 #include <signal.h>
-#include <sys/mman.h>
-#include <unistd.h>
+
+#include "gpus.h"
+#include "memory.h"
 
 namespace sim {
 
@@ -15,14 +16,8 @@ namespace {
 const char* rehearsed;
 jmp_buf at_wait;
 
-void protect(const Range* allocations, size_t count, int protection) {
-    for (size_t i = 0; i < count; ++i) {
-        const auto [start, bytes] = allocations[i];
-        const size_t into_page = reinterpret_cast<uintptr_t>(start) % getpagesize();
-        if (mprotect(const_cast<char*>(start) - into_page, into_page + bytes, protection) != 0) {
-            fault("the host can't protect %zu bytes", bytes);
-        }
-    }
+void set_all_reachable(bool is_reachable) {
+    for (const auto& [start, bytes] : running_gpu().memory) set_reachable(start, bytes, is_reachable);
 }
 
 void run_to_wait(const Launch& launch, const void* args) {
@@ -35,11 +30,11 @@ void run_to_wait(const Launch& launch, const void* args) {
 
 void end_rehearsal() { _longjmp(at_wait, 1); }
 
-void rehearse(const Launch& launch, const void* args, const Range* allocations, size_t count) {
+void rehearse(const Launch& launch, const void* args) {
     struct sigaction on_touch = {}, before;
     on_touch.sa_handler = [](int) { fault("%s touches memory before it waits for the kernel ahead of it", rehearsed); };
     sigaction(SIGSEGV, &on_touch, &before);
-    protect(allocations, count, PROT_NONE);
+    set_all_reachable(false);
     rehearsed = launch.name;
     is_rehearsal = true;
     place.threads.x = launch.threads;
@@ -48,7 +43,7 @@ void rehearse(const Launch& launch, const void* args, const Range* allocations, 
         for (place.thread.x = 0; place.thread.x < launch.threads; ++place.thread.x) run_to_wait(launch, args);
     }
     is_rehearsal = false;
-    protect(allocations, count, PROT_READ | PROT_WRITE);
+    set_all_reachable(true);
     sigaction(SIGSEGV, &before, nullptr);
 }
 

@@ -2,8 +2,6 @@
 
 #pragma once
 
-#include <cstddef>
-
 #include "threads.h"
 
 #pragma GCC visibility push(hidden)
@@ -15,14 +13,9 @@ extern uint32_t is_early;
 extern bool is_rehearsal;
 [[noreturn]] void end_rehearsal();
 
-struct Range {
-    const char* start;
-    size_t bytes;
-};
-
 // Runs every thread as far as its wait, with the allocations out of reach, since any of them may be in use by the
 // kernel ahead. A thread that touches one is a fault, and so is one that ends without waiting.
-void rehearse(const Launch& launch, const void* args, const Range* allocations, size_t count);
+void rehearse(const Launch& launch, const void* args);
 
 }  // namespace sim
 #pragma GCC visibility pop

@@ -1,5 +1,7 @@
 #include "gpus.h"
 
+#include <algorithm>
+#include <sstream>
 #include <string>
 
 #include "memory.h"
@@ -10,7 +12,7 @@ namespace {
 
 constexpr TensorCore AMPERE = {8, 24, -132}, HOPPER = {16, 25, -133}, SATURATING = {16, 25, -133, true};
 
-constexpr Gpu GPUS[] = {
+constexpr Model MODELS[] = {
     {"t4", "samebits simulator of a T4", 7, 5, 40, 64 * 1024, {}},
     {"a100", "samebits simulator of an A100", 8, 0, 108, 163 * 1024, AMPERE},
     {"ada", "samebits simulator of an RTX 4090", 8, 9, 128, 99 * 1024, AMPERE},
@@ -20,17 +22,50 @@ constexpr Gpu GPUS[] = {
     {"saturating", "samebits simulator of a Blackwell that saturates", 12, 0, 170, 99 * 1024, SATURATING},
 };
 
+const Gpu* running;
+
+std::vector<std::string> list(const char* variable, const char* otherwise) {
+    std::istringstream text(setting(variable, otherwise));
+    std::vector<std::string> items;
+    for (std::string item; std::getline(text, item, ',');) items.push_back(item);
+    if (items.empty()) fault("%s is empty", variable);
+    return items;
+}
+
+const Model& model_named(const std::string& wanted) {
+    std::string known;
+    for (const Model& model : MODELS) {
+        if (wanted == model.setting) return model;
+        known += std::string(model.setting) + ", ";
+    }
+    fault("CUDA_SIM_GPU must list some of %sor be none", known.c_str());
+}
+
+std::vector<Gpu> listed_gpus() {
+    const std::vector<std::string> names = list("CUDA_SIM_GPU", "h100"), sizes = list("CUDA_SIM_MEMORY_MIB", "8192");
+    std::vector<Gpu> listed;
+    for (size_t i = 0; i < names.size() && names != std::vector<std::string>{"none"}; ++i) {
+        const double mebibytes = std::strtod(sizes[std::min(i, sizes.size() - 1)].c_str(), nullptr);
+        listed.push_back({model_named(names[i]), static_cast<int>(i), static_cast<size_t>(mebibytes * (1 << 20))});
+    }
+    return listed;
+}
+
 }  // namespace
 
-const Gpu* chosen_gpu() {
-    const std::string wanted = setting("CUDA_SIM_GPU", "h100");
-    std::string known;
-    for (const Gpu& gpu : GPUS) {
-        if (wanted == gpu.setting) return &gpu;
-        known += std::string(gpu.setting) + ", ";
+std::vector<Gpu>& gpus() {
+    static std::vector<Gpu> all = listed_gpus();
+    return all;
+}
+
+const Gpu& running_gpu() { return *running; }
+
+void run_on(const Gpu& gpu) {
+    if (running && running != &gpu) {
+        for (const auto& [start, bytes] : running->memory) set_reachable(start, bytes, false);
+        for (const auto& [start, bytes] : gpu.memory) set_reachable(start, bytes, true);
     }
-    if (wanted != "none") fault("CUDA_SIM_GPU must be %sor none", known.c_str());
-    return nullptr;
+    running = &gpu;
 }
 
 }  // namespace sim

@@ -44,6 +44,14 @@ void release(char* start, size_t bytes) {
     munmap(start - reinterpret_cast<uintptr_t>(start) % PAGE - GUARD, round_up(bytes, PAGE) + 2 * GUARD);
 }
 
+void set_reachable(const char* start, size_t bytes, bool is_reachable) {
+    const size_t into_page = reinterpret_cast<uintptr_t>(start) % PAGE;
+    const int protection = is_reachable ? PROT_READ | PROT_WRITE : PROT_NONE;
+    if (mprotect(const_cast<char*>(start) - into_page, into_page + bytes, protection) != 0) {
+        fault("the host can't protect %zu bytes", bytes);
+    }
+}
+
 void fill(char* start, unsigned char byte, size_t bytes) {
     if (bytes >= NAN_FILE_BYTES && (byte == 0 || byte == NAN_BYTE)) {
         static const int nans = nan_file();

@@ -15,6 +15,9 @@ constexpr unsigned char NAN_BYTE = 0xff;
 char* allocate(size_t bytes);
 void release(char* start, size_t bytes);
 
+// Touching an allocation that is out of reach raises SIGSEGV.
+void set_reachable(const char* start, size_t bytes, bool is_reachable);
+
 // Like memset, but a long run of zeros or NaNs takes no memory until it is written.
 void fill(char* start, unsigned char byte, size_t bytes);
 

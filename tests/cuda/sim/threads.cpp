@@ -172,7 +172,7 @@ void on_signal(int signal, siginfo_t* info, void*) {
     } else if (signal == SIGILL) {
         fault("misaligned access");
     } else {
-        fault("access outside any allocation, at %p", info->si_addr);
+        fault("access outside any allocation of this GPU, at %p", info->si_addr);
     }
 }
 

@@ -71,17 +71,22 @@ struct MatrixLoad {
     uint32_t* registers;
     uint32_t count;
 };
-struct Mma {
-    float* c;
+template <class Sum>
+struct MmaOf {
+    Sum* c;
     const uint32_t* a;
     uint32_t b[2];
 };
+using Mma = MmaOf<float>;
+using IntegerMma = MmaOf<int32_t>;
 
 void shuffle(void* const* lanes);
 void ballot(void* const* lanes);
 void load_matrices(void* const* lanes);
 void load_matrices_transposed(void* const* lanes);
 void mma(void* const* lanes);
+void mma_signed(void* const* lanes);
+void mma_unsigned(void* const* lanes);
 
 }  // namespace sim
 #pragma GCC visibility pop

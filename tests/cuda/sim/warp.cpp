@@ -19,17 +19,20 @@ T& operands(void* const* lanes, uint32_t lane) {
     return *static_cast<T*>(lanes[lane]);
 }
 
-// The thread's digits have the bases (4, 8), and the value's (2, 2, 2).
+// The thread's digits have the bases (4, 8), and the value's (`packed`, 2, 2).
 struct Layout {
-    uint32_t thread[2], value[3];
+    uint32_t thread[2], value[3], packed = 2;
 
     constexpr uint32_t operator()(uint32_t t, uint32_t v) const {
-        return t % 4 * thread[0] + t / 4 * thread[1] + v % 2 * value[0] + v / 2 % 2 * value[1] + v / 4 * value[2];
+        return t % 4 * thread[0] + t / 4 * thread[1] + v % packed * value[0] + v / packed % 2 * value[1] +
+               v / packed / 2 * value[2];
     }
 };
 
 // MMA_Traits<SM80_16x8x16_F32BF16BF16F32_TN>. They give m + 16 k, n + 8 k and m + 16 n.
 constexpr Layout A = {{32, 1}, {16, 8, 128}}, B = {{16, 1}, {8, 64, 0}}, C = {{32, 1}, {16, 8, 0}};
+// MMA_Traits<SM80_16x8x32_S32S8S8S32_TN>, whose C is the same.
+constexpr Layout A_BYTES = {{64, 1}, {16, 8, 256}, 4}, B_BYTES = {{32, 1}, {8, 128, 0}, 4};
 // The DstLayouts of SM75_U32x4_LDSM_N and SM75_U16x8_LDSM_T, in elements of 16 bits. They give column + 8 row, where
 // lane r names row r.
 constexpr Layout PLAIN = {{2, 8}, {1, 64, 128}}, TRANSPOSED = {{16, 1}, {8, 64, 128}};
@@ -112,7 +115,41 @@ void multiply_column(TensorCore core, const Terms<256>& a, const Terms<128>& b, 
     }
 }
 
+// The four bytes of a register have neighbouring k, so they move together. Sums wrap, as without `.satfinite`.
+template <class Byte>
+void multiply_bytes(void* const* lanes) {
+    static_assert(A_BYTES(0, 1) == 16 && B_BYTES(0, 1) == 8);
+    alignas(32) Byte a[16][32];
+    alignas(32) int8_t b[8][32];
+#pragma GCC unroll 32
+    for (uint32_t lane = 0; lane < WARP; ++lane) {
+        const IntegerMma& own = operands<IntegerMma>(lanes, lane);
+        for (uint32_t i = 0; i < 4; ++i) {
+            std::memcpy(&a[A_BYTES(lane, 4 * i) % 16][A_BYTES(lane, 4 * i) / 16], own.a + i, 4);
+            if (i < 2) std::memcpy(&b[B_BYTES(lane, 4 * i) % 8][B_BYTES(lane, 4 * i) / 8], own.b + i, 4);
+        }
+    }
+    alignas(32) float columns[32][16];  // No sum here reaches 2^24, so floats hold them exactly.
+    alignas(32) float sums[8][16] = {};
+    for (uint32_t i = 0; i < 16 * 32; ++i) columns[i % 32][i / 32] = a[i / 32][i % 32];
+    for (uint32_t n = 0; n < 8; ++n) {
+        for (uint32_t k = 0; k < 32; ++k) {
+#pragma omp simd
+            for (uint32_t m = 0; m < 16; ++m) sums[n][m] += columns[k][m] * b[n][k];
+        }
+    }
+#pragma GCC unroll 32
+    for (uint32_t lane = 0; lane < WARP; ++lane) {
+        int32_t* c = operands<IntegerMma>(lanes, lane).c;
+        for (uint32_t v = 0; v < 4; ++v)
+            c[v] += static_cast<uint32_t>(static_cast<int32_t>(sums[C(lane, v) / 16][C(lane, v) % 16]));
+    }
+}
+
 }  // namespace
+
+void mma_signed(void* const* lanes) { multiply_bytes<int8_t>(lanes); }
+void mma_unsigned(void* const* lanes) { multiply_bytes<uint8_t>(lanes); }
 
 void shuffle(void* const* lanes) {
     for (uint32_t lane = 0; lane < WARP; ++lane) {
@@ -131,7 +168,7 @@ void load_matrices(void* const* lanes) { load<PLAIN>(lanes); }
 void load_matrices_transposed(void* const* lanes) { load<TRANSPOSED>(lanes); }
 
 void mma(void* const* lanes) {
-    static const TensorCore core = chosen_gpu()->tensor_core;
+    const TensorCore core = running_gpu().model.tensor_core;
     Terms<256> a;
     Terms<128> b, c;
     for (uint32_t lane = 0; lane < WARP; ++lane) {

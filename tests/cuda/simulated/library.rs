@@ -119,6 +119,22 @@ fn a_row_that_starts_past_2_to_the_32_elements_is_not_taken_for_an_early_one() {
 
 #[test]
 #[ignore = "uses the simulator"]
+fn each_of_several_gpus_has_its_own_memory() {
+    on_simulated_gpus(&["h100,ada"], |_| {
+        let open = |ordinal| Device::open(DeviceOptions { target: Target::Cuda(ordinal), ..DeviceOptions::default() });
+        let (mut first, mut second) = (open(0).unwrap(), open(1).unwrap());
+        assert!(first.name().contains("H100") && second.name().contains("RTX 4090") && open(2).is_err());
+        let free = |device: &Device| device.free_memory().unwrap().unwrap();
+        let before = [free(&first), free(&second)];
+        let x = second.tensor(&[1.0; 1024], Shape::new(1, 1024)).unwrap();
+        assert_eq!([free(&first), free(&second) + 4096], before);
+        let y = first.tensor(&[2.0], Shape::new(1, 1)).unwrap();
+        assert_eq!((second.to_vec(&x).unwrap()[1023], first.to_vec(&y).unwrap()[0]), (1.0, 2.0));
+    });
+}
+
+#[test]
+#[ignore = "uses the simulator"]
 fn a_device_survives_running_out_of_memory_and_moving_to_another_thread() {
     on_the_simulator(|| {
         let mut device = gpu(Numerics::Portable);
