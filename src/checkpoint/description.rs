@@ -212,8 +212,28 @@ impl Description {
         self.weights().into_iter().map(bytes).fold(0, usize::saturating_add)
     }
 
-    /// Stores every matrix, and every layer's state, as f32.
+    /// Stores every matrix of floats, and every layer's state, as f32.
     pub fn widen(&mut self) {
+        self.store_floats_as(Operand::F32);
+    }
+
+    /// The description as a profile runs it. In `int8`, floats are quantised, except for routers and learned positions:
+    /// they are small, and a router's error would change which experts a token gets.
+    pub fn in_profile(&self, numerics: crate::Numerics) -> Self {
+        let mut description = self.clone();
+        if numerics == crate::Numerics::Int8 {
+            description.store_floats_as(Operand::Int8);
+            let routers = description.layers.iter_mut().filter_map(|layer| match &mut layer.feed_forward {
+                FeedForward::Mixture { router, .. } => Some(router),
+                FeedForward::Mlp(_) => None,
+            });
+            let floats = routers.chain(&mut description.positions).filter(|matrix| matrix.storage == Storage::Int8);
+            floats.for_each(|matrix| matrix.storage = Storage::F32);
+        }
+        description
+    }
+
+    fn store_floats_as(&mut self, stored: Operand) {
         let mut matrices = vec![&mut self.embedding, &mut self.output];
         matrices.extend(&mut self.positions);
         for layer in &mut self.layers {
@@ -227,11 +247,11 @@ impl Description {
                 }
             }
             match &mut layer.state {
-                State::Paged { operand } => *operand = Operand::F32,
+                State::Paged { operand } => *operand = stored,
             }
         }
-        for matrix in matrices {
-            matrix.storage = Storage::F32;
+        for matrix in matrices.into_iter().filter(|matrix| !matches!(matrix.storage, Storage::Blocks(_))) {
+            matrix.storage = stored.into();
         }
     }
 

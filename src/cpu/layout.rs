@@ -48,7 +48,7 @@ impl Layout {
         let encoding = match format {
             Format::Plain => None,
             Format::Operand(Operand::Bf16) => Some(bf16),
-            Format::Operand(Operand::F32) => Some(Encoding::Wide(Operand::F32)),
+            Format::Operand(Operand::F32 | Operand::Int8) | Format::Quantised(_) => Some(Encoding::Wide(Operand::F32)),
         };
         Self { encoding, capacity, cols }
     }

@@ -64,7 +64,7 @@ impl Dots {
     fn of(&self, operand: Operand) -> &Dot {
         match operand {
             Operand::Bf16 => &self.bf16,
-            Operand::F32 => &self.f32,
+            Operand::F32 | Operand::Int8 => &self.f32,
         }
     }
 }
@@ -173,6 +173,9 @@ impl Backend for Cpu {
     }
 
     fn pack(&mut self, source: &WeightsSource) -> Result<Opaque> {
+        if source.storage.operand() == Operand::Int8 {
+            return Err(Error::Device("only --isa scalar has integer matmuls yet".into()));
+        }
         self.pack_weights(source).map(Opaque::new)
     }
 

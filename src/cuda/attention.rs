@@ -62,7 +62,9 @@ fn kernels(card: &Card, numerics: Numerics, shape: PoolShape) -> [&'static str; 
             129.. if card.is_hopper() => ["prefill_mma_256", "decode_mma_256"],
             129.. => ["decode_mma_256_lean"; 2],
         },
-        (Numerics::Hopper | Numerics::Ampere, Operand::F32) => unreachable!("`Device` refuses such a cache"),
+        (Numerics::Hopper | Numerics::Ampere, Operand::F32) | (Numerics::Int8, _) | (_, Operand::Int8) => {
+            unreachable!("`Device` refuses such a cache")
+        }
     }
 }
 

@@ -95,9 +95,12 @@ impl Cuda {
         let problem = Problem { groups: experts.unwrap_or(1), rows, panels: weights.data.get::<Packed>().panels };
         match (self.numerics, weights.storage) {
             (Numerics::Portable, Storage::Bf16) => self.portable_tile(PORTABLE_BF16, problem),
-            (Numerics::Portable, Storage::F32) => self.portable_tile(PORTABLE_F32, problem),
+            (Numerics::Portable | Numerics::Int8, Storage::F32) => self.portable_tile(PORTABLE_F32, problem),
             (Numerics::Hopper | Numerics::Ampere, Storage::Bf16) => self.mma_tile(problem),
             (Numerics::Hopper | Numerics::Ampere, Storage::F32) => unreachable!("`Device` refuses such weights"),
+            (Numerics::Int8, _) | (_, Storage::Int8 | Storage::Blocks(_)) => {
+                unreachable!("packing refuses such weights")
+            }
         }
     }
 

@@ -29,7 +29,7 @@ impl View {
     /// The layout of a tensor, as yet with no data.
     pub fn layout(Shape { rows, cols }: Shape, format: Format) -> Self {
         let (operand, unit) = match format {
-            Format::Plain => (Operand::F32, 4),
+            Format::Plain | Format::Quantised(_) => (Operand::F32, 4),
             Format::Operand(operand) => (operand, DEPTH_UNIT),
         };
         Self { stride: cols.next_multiple_of(unit), ..Self::dense(rows, cols, operand) }

@@ -52,6 +52,9 @@ impl PanelRows {
 
 impl Cuda {
     pub(super) fn pack_weights(&mut self, source: &WeightsSource) -> Result<Packed> {
+        if source.storage.operand() == Operand::Int8 {
+            return Err(crate::Error::Device("the GPU has no integer matmuls yet".into()));
+        }
         let (panels, depth) = (PanelRows::new(source).panels, source.group_shape().cols.next_multiple_of(DEPTH_UNIT));
         let outputs = source.groups * panels * PANEL;
         let allocate = |bytes| Buffer::new(&self.context, bytes, "weights on the GPU");
@@ -96,6 +99,7 @@ fn pack_panel(source: &WeightsSource, rows: &PanelRows, panel: usize, chunks: &m
         let chunks = chunks[slot..].iter_mut().step_by(PANEL);
         match source.storage {
             Storage::F32 => chunks.zip(values.as_chunks::<4>().0).for_each(|(to, &from)| *to = bytemuck::cast(from)),
+            Storage::Int8 | Storage::Blocks(_) => unreachable!("packing refuses such weights"),
             Storage::Bf16 => {
                 let narrow = |x: f32| (Operand::Bf16.round(x).to_bits() >> 16) as u16;
                 chunks.zip(values.as_chunks::<8>().0).for_each(|(to, from)| *to = bytemuck::cast(from.map(narrow)));

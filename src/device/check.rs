@@ -86,21 +86,29 @@ impl Check {
 
     /// The parts of `source` stack up, and fit its storage, its groups and its bias.
     pub fn source(self, source: &WeightsSource) -> Result<()> {
-        let WeightsSource { parts, storage, bias, groups, gated } = *source;
+        let WeightsSource { parts, storage, bias, groups, gated, row_order } = *source;
         self.that(!parts.is_empty() && groups > 0, || "there must be at least one matrix and one group".into())?;
         for part in parts {
             let (first, shape) = (parts[0].shape, part.shape);
             check_size("weights", shape.rows.max(shape.cols).saturating_mul(256))?;
+            self.that(part.elements.has_whole_blocks(shape.cols), || {
+                format!("the rows of {shape} are not whole blocks of {}", part.elements.storage())
+            })?;
             self.length(part.elements.len(), shape)?;
             self.that(shape.cols > 0 || shape.rows <= MAX_EMPTY_ROWS, || format!("{shape} has too many empty rows"))?;
             self.that(shape.cols == first.cols, || format!("{first} and {shape} differ in columns"))?;
-            self.that(part.elements.storage() <= storage, || {
+            self.that(storage.holds(part.elements.storage()), || {
                 format!("the matrix {shape} would lose precision as {storage}")
             })?;
         }
         let rows: usize = parts.iter().map(|part| part.shape.rows).sum();
         let pieces = groups.saturating_mul(1 + usize::from(gated));
         self.that(rows.is_multiple_of(pieces), || format!("{rows} rows don't make {pieces} equal matrices"))?;
+        if let Some(order) = row_order {
+            self.that(order.len() == rows && order.iter().all(|&row| (row as usize) < rows), || {
+                format!("the order of {rows} rows must have as many indices, each below that")
+            })?;
+        }
         if let Some(bias) = bias {
             self.that(bias.len() == rows, || format!("{rows} rows have a bias of {} values", bias.len()))?;
         }

@@ -3,6 +3,7 @@
 use super::Device;
 use super::check::{check_size, check_tensor_size};
 use crate::Result;
+use crate::numerics::Operand;
 use crate::ops::{
     Batch, CacheShape, Data, Format, Indices, KvCache, KvShape, MAX_HEAD_DIM, PAGE, Pool, PoolShape, Sequence, Shape,
     Tensor, Weights, WeightsSource,
@@ -12,6 +13,11 @@ impl Device {
     /// A new tensor of zeros.
     pub fn zeros(&mut self, shape: Shape, format: Format) -> Result<Tensor<'static>> {
         check_tensor_size("a tensor", shape)?;
+        self.check("zeros")
+            .that(format != Format::Operand(Operand::Int8), || "integers need a `Quantised` format".into())?;
+        if let Format::Quantised(_) = format {
+            self.numerics.require(Operand::Int8)?;
+        }
         let data = self.backend().allocate(shape, format)?;
         Ok(self.wrap(shape, format, data))
     }

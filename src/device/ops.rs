@@ -3,16 +3,19 @@
 use super::Device;
 use crate::Result;
 use crate::ops::{
-    Attention, Epilogue, Experts, Indices, KvCache, KvShape, MAX_VOCABULARY, Norm, Outcome, Pick, Readout, Reduction,
-    Shape, Softmax, Tensor, Weights,
+    Attention, Epilogue, Experts, Format, Indices, KvCache, KvShape, MAX_VOCABULARY, Norm, Outcome, Pick, Readout,
+    Reduction, Shape, Softmax, Tensor, Weights,
 };
 
 impl Device {
     /// Copies the rows of `x` that `rows` lists, or all of them. Both tensors may have any format, so this also turns
-    /// plain values into a matmul's operands.
+    /// plain values into a matmul's operands. But quantised rows keep their format.
     pub fn copy_rows(&mut self, x: &Tensor, rows: Option<&Indices>, out: &mut Tensor) -> Result<()> {
         let check = self.check("copy_rows");
         check.owned("the input", x.device)?;
+        if let Format::Quantised(_) = x.format {
+            check.format("the output", out, x.format)?;
+        }
         rows.map_or(Ok(()), |rows| check.indices(rows, x.shape))?;
         let shape = Shape::new(rows.map_or(x.shape.rows, |rows| rows.values.len()), x.shape.cols);
         if check.output(x.shape, out, shape)? { self.backend().copy_rows(x, rows, out) } else { Ok(()) }
@@ -121,7 +124,8 @@ impl Device {
         check.weights(x.shape, gate_up, count, true)?;
         check.weights(Shape::new(rows, gate_up.outputs()), down, count, false)?;
         check.format("the input", x, gate_up.input_format)?;
-        check.that(down.storage == gate_up.storage, || "the two sets of weights differ in storage".into())?;
+        let [first, second] = [gate_up, down].map(|weights| weights.storage.operand());
+        check.that(first == second, || "the two sets of weights differ in storage".into())?;
         check.beside(x.shape, "the router's logits", router, Shape::new(rows, count))?;
         check.that((1..=count).contains(&top_k), || format!("top_k must be from 1 to {count}, not {top_k}"))?;
         check.that(activation.is_gated(), || format!("experts need a gated activation, not {activation:?}"))?;

@@ -26,7 +26,7 @@ pub fn matmul(device: &mut Device, x: &[f32], shape: Shape, weights: &Weights) -
 
 /// The same on weights that were never packed; see [`Device::matmul_unpacked`].
 pub fn matmul_unpacked(device: &mut Device, x: &[f32], shape: Shape, weights: &Unpacked) -> Result<Vec<f32>> {
-    let operands = operands(device, x, shape, weights.elements.storage().input_format(device.numerics())?)?;
+    let operands = operands(device, x, shape, device.format_for_unpacked(weights.elements.storage())?)?;
     collect(device, Shape::new(shape.rows, weights.shape.rows), |device, out| {
         device.matmul_unpacked(&operands, weights, out)
     })

@@ -2,16 +2,27 @@
 
 use super::Device;
 use super::check::check_tensor_size;
-use crate::Result;
 use crate::ops::array::{Dtype, Parallel};
 use crate::ops::strided::{KeysAndValues, PageSource, Strided};
-use crate::ops::{Epilogue, Format, KvCache, KvShape, PAGE, Shape, Tensor, Unpacked, WeightsSource};
+use crate::ops::{Epilogue, Format, KvCache, KvShape, PAGE, Shape, Storage, Tensor, Unpacked, WeightsSource};
+use crate::{Error, Numerics, Result};
 
 impl Device {
+    /// The format of the input for floats that are multiplied as they lie.
+    pub(super) fn format_for_unpacked(&self, storage: Storage) -> Result<Format> {
+        if self.numerics == Numerics::Int8 {
+            let problem =
+                "int8 quantises weights as it packs them, so it can't multiply arrays as they lie; use portable";
+            return Err(Error::Parameter { name: "numerics", problem: problem.into() });
+        }
+        storage.input_format(self.numerics)
+    }
+
     /// The bits of [`matmul`](Self::matmul) with [`Epilogue::Store`], for weights that are used once or may change.
     /// A CPU reads them in place and keeps no copy.
     pub fn matmul_unpacked(&mut self, x: &Tensor, weights: &Unpacked, out: &mut Tensor) -> Result<()> {
         let (strided, bias) = (weights.strided()?, weights.bias);
+        self.format_for_unpacked(weights.elements.storage())?;
         if self.is_cpu() {
             let bias = bias.map(|bias| self.view(bias, Shape::new(1, bias.len()))).transpose()?;
             return self.matmul_strided(x, &strided, bias.as_ref(), out);
@@ -36,7 +47,7 @@ impl Device {
         check.that(is_matrix && weights.dtype != Dtype::Bool, || {
             format!("the weights {shape} must be a matrix of floats")
         })?;
-        check.format("the input", x, weights.dtype.storage().input_format(self.numerics)?)?;
+        check.format("the input", x, self.format_for_unpacked(weights.dtype.storage())?)?;
         check.columns(x.shape, shape)?;
         bias.map_or(Ok(()), |bias| check.beside(x.shape, "the bias", bias, Shape::new(1, shape.rows)))?;
         if !check.plain_output(x.shape, out, Shape::new(x.shape.rows, shape.rows))? {

@@ -19,8 +19,9 @@ pub(super) struct Packed {
 
 pub(super) fn load(checkpoint: &Checkpoint, device: &mut Device) -> Result<(Program, Packed)> {
     // The narrowest case is known from the config alone, which spares a hopeless download.
-    check_memory(checkpoint.name(), checkpoint.description(), device)?;
+    check_memory(checkpoint.name(), &checkpoint.description().in_profile(device.numerics()), device)?;
     let (description, tensors) = checkpoint.weights()?;
+    let description = &description.in_profile(device.numerics());
     let program = Program::new(description);
     for matrix in &program.matrices {
         let unsuitable = |error| Error::Model(format!("{}: {error}", checkpoint.name()));
@@ -79,6 +80,7 @@ fn pack_matrix(matrix: &MatrixSpec, tensors: &Tensors, device: &mut Device) -> R
             Elements::Bf16(values) => Elements::Bf16(transpose(values, stored, copy)),
             Elements::F16(values) => Elements::F16(transpose(values, stored, copy)),
             Elements::F32(values) => Elements::F32(transpose(values, stored, copy)),
+            Elements::Blocks(..) | Elements::Mxfp4 { .. } => unreachable!("only floats are stored transposed"),
         };
         parts.push(Matrix { elements, shape: Shape::new(part.outputs, matrix.inputs) });
     }

@@ -113,10 +113,13 @@ impl Model {
         &mut self.device
     }
 
-    /// The widest precision among the inputs of its matmuls.
+    /// The precision of its matmuls' inputs: `Int8` in that profile, or else the widest among them.
     pub fn operand(&self) -> Operand {
-        let widest = self.program.matrices.iter().map(|matrix| matrix.storage).fold(Storage::Bf16, Storage::max);
-        widest.operand()
+        match self.device.numerics().operands() {
+            &[only] => only,
+            _ if self.program.matrices.iter().any(|matrix| matrix.storage == Storage::F32) => Operand::F32,
+            _ => Operand::Bf16,
+        }
     }
 
     /// The shape of a cache of `pages` pages for this model.

@@ -207,9 +207,12 @@ impl<'a> Builder<'a> {
                 self.matmul(Op::Down, activated, down, Epilogue::Add, self.residual);
             }
             &FeedForward::Mixture { ref router, ref experts, top_k, normalise } => {
-                let input = self.norm(Op::MlpNorm, &layer.feed_forward_norm, &experts.up);
+                let mut input = self.norm(Op::MlpNorm, &layer.feed_forward_norm, router);
                 let logits = self.plain(Role::Router, router.outputs());
                 self.matmul(Op::Router, input, router, Epilogue::Store, logits);
+                if router.storage != experts.up.storage {
+                    input = self.norm(Op::MlpNorm, &layer.feed_forward_norm, &experts.up);
+                }
                 let (gate_up, down) = (self.matrix(&experts.up), self.matrix(&experts.down));
                 let action = Action::Experts { input, router: logits, gate_up, down, top_k, normalise };
                 self.push(Op::Experts, action, self.residual);

@@ -80,7 +80,7 @@ pub(crate) fn power_of_two(n: f32) -> f32 {
 #[inline]
 pub(crate) fn attention_weight(t: f32, operand: Operand) -> f32 {
     match operand {
-        Operand::F32 => exp(t * LN_2),
+        Operand::F32 | Operand::Int8 => exp(t * LN_2),
         Operand::Bf16 if t < EXP2_LOWEST => 0.0,
         Operand::Bf16 => {
             let n = t.round_ties_even();

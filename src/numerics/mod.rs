@@ -3,6 +3,7 @@
 //! `docs/numerics.md` states all of it in words. A change here that alters a result needs a new profile version.
 
 pub mod digest;
+pub mod integer;
 pub mod math;
 pub mod noise;
 mod operand;
@@ -13,7 +14,7 @@ pub mod tensor_core;
 pub use operand::{CANONICAL_NAN, OPERAND_FLOOR, Operand, canonical};
 pub use profile::{Accumulation, Numerics, Order};
 
-/// Products in one chain of a `portable` dot product.
+/// Products in one chain of a `portable` dot product, and the most inputs that share a scale in `int8`.
 pub const SEGMENT: usize = 256;
 /// Partial sums in one chunk of a reduction.
 pub const LANES: usize = 256;

@@ -17,6 +17,9 @@ pub enum Numerics {
     Hopper,
     /// The same for the tensor cores of an A100, and of the RTX 30 and 40 series.
     Ampere,
+    /// Exact sums of 8-bit integers, which every CPU and tensor core computes alike. Floats are rotated and quantised
+    /// as they load, and a GGUF's blocks are used as they are.
+    Int8,
 }
 
 /// How a chain of products is added up.
@@ -46,7 +49,7 @@ impl Definition {
 
 impl Numerics {
     /// Every profile.
-    pub const ALL: [Self; 3] = [Self::Portable, Self::Hopper, Self::Ampere];
+    pub const ALL: [Self; 4] = [Self::Portable, Self::Hopper, Self::Ampere, Self::Int8];
 
     const fn definition(self) -> Definition {
         match self {
@@ -59,6 +62,10 @@ impl Numerics {
             },
             Self::Hopper => Definition::of_tensor_core("hopper", 1, TensorCore::HOPPER),
             Self::Ampere => Definition::of_tensor_core("ampere", 1, TensorCore::AMPERE),
+            // Its few f32 matrices, such as routers, have the dot product of `portable`.
+            Self::Int8 => {
+                Definition { name: "int8", version: 1, operands: &[Operand::Int8], ..Self::Portable.definition() }
+            }
         }
     }
 
@@ -83,11 +90,16 @@ impl Numerics {
             return Ok(());
         }
         let taken = self.operands().iter().map(|operand| operand.name()).collect::<Vec<_>>().join(" and ");
-        let problem = format!("{self} takes only {taken}; use portable for f16 and f32");
+        let advice = match operand {
+            Operand::Bf16 => "portable for bf16",
+            Operand::F32 => "portable for f16 and f32",
+            Operand::Int8 => "int8 for quantised weights",
+        };
+        let problem = format!("{self} takes only {taken}; use {advice}");
         Err(Error::Parameter { name: "numerics", problem })
     }
 
-    /// How it adds up a chain of products.
+    /// How it adds up a chain of products of floats.
     pub fn accumulation(self) -> Accumulation {
         self.definition().accumulation
     }
@@ -137,6 +149,11 @@ pub struct Order {
 impl Order {
     /// A segment longer than any row.
     pub(crate) const UNCUT: usize = 1 << 30;
+
+    /// Inputs in one chain of an integer matmul. Only the control cuts such a row.
+    pub(crate) fn integer_segment(self) -> usize {
+        if self.segment < SEGMENT { self.segment } else { Self::UNCUT }
+    }
 
     /// This order's matmul with `other`'s attention.
     pub fn with_attention_of(self, other: Self) -> Self {

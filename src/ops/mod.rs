@@ -3,7 +3,9 @@
 pub(crate) mod array;
 mod attention;
 mod backend;
+mod blocks;
 mod cache;
+mod coding;
 mod rescale;
 mod sampling;
 pub(crate) mod strided;
@@ -13,8 +15,11 @@ mod weights;
 pub use attention::{Attention, Batch, HeadNorms, Sequence};
 pub(crate) use backend::{Backend, Opaque, Reading, Repeated};
 pub use backend::{Epilogue, Experts, Norm, Reduction, Softmax};
+pub use blocks::BlockType;
 pub use cache::{CacheShape, KvCache, KvShape, MAX_HEAD_DIM, PAGE};
 pub(crate) use cache::{Pool, PoolShape};
+#[expect(unused_imports, reason = "the packers are still to come")]
+pub(crate) use coding::{Coding, Decoded, Levels, SUB_BLOCK, ScaleType};
 pub use rescale::{Gate, GateForm, Rescale};
 #[cfg(feature = "engine")]
 pub(crate) use sampling::check_tokens;

@@ -54,6 +54,7 @@ impl Elements<'_> {
             Self::Bf16(values) => (values.as_ptr() as usize, Dtype::Bf16),
             Self::F16(values) => (values.as_ptr() as usize, Dtype::F16),
             Self::F32(values) => (values.as_ptr() as usize, Dtype::F32),
+            Self::Blocks(..) | Self::Mxfp4 { .. } => unreachable!("only floats are read in place"),
         }
     }
 }
@@ -62,6 +63,9 @@ impl Unpacked<'_> {
     /// These weights in host memory, with a row for each output. The result must not outlive them.
     pub(crate) fn strided(&self) -> Result<Strided> {
         let Self { elements, shape, transposed, stride, .. } = *self;
+        if let Some(kind) = elements.block_type() {
+            return Err(Error::Shape { op: "matmul", problem: format!("{kind} weights must be packed first") });
+        }
         let (lines, length) = if transposed { (shape.cols, shape.rows) } else { (shape.rows, shape.cols) };
         if shape.elements() > 0 && (lines - 1).saturating_mul(stride).saturating_add(length) > elements.len() {
             let problem = format!("{} values don't hold the weights {shape} at a stride of {stride}", elements.len());

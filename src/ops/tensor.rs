@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::Opaque;
 use crate::numerics::Operand;
+use crate::numerics::integer::Grouping;
 use crate::{Error, Result};
 
 /// The size of a row-major matrix.
@@ -38,16 +39,29 @@ impl fmt::Display for Shape {
 pub enum Format {
     /// Dense row-major f32.
     Plain,
-    /// The left side of a matmul, in a layout of the back end's choice. An op that writes to such a tensor rounds its
+    /// The left side of a matmul of floats, in a layout of the back end's choice. An op that writes to such a tensor rounds its
     /// results with [`Operand::round`].
     Operand(Operand),
+    /// The left side of an integer matmul. An op that writes to such a tensor quantises each row of its results, as
+    /// [`Quantised::new`](crate::numerics::integer::Quantised::new) does.
+    Quantised(Grouping),
+}
+
+/// The input of weights that were floats and are stored as this operand.
+impl From<Operand> for Format {
+    fn from(operand: Operand) -> Self {
+        match operand {
+            Operand::Bf16 | Operand::F32 => Self::Operand(operand),
+            Operand::Int8 => Self::Quantised(Grouping::Rotated),
+        }
+    }
 }
 
 impl Format {
-    /// The value that a tensor of this format holds once `x` is written to it.
+    /// The value that a tensor of this format holds once `x` is written to it, before any quantising.
     pub(crate) fn round(self, x: f32) -> f32 {
         match self {
-            Self::Plain => Operand::F32.round(x),
+            Self::Plain | Self::Quantised(_) => Operand::F32.round(x),
             Self::Operand(operand) => operand.round(x),
         }
     }

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use super::arrays::{read_row, write_row};
+use super::integer::IntegerRow;
 use crate::Result;
+use crate::numerics::integer::{Grouping, Quantised};
 use crate::numerics::{CANONICAL_NAN, Numerics, Order};
 use crate::ops::strided::{KeysAndValues, PageSource, Strided};
 use crate::ops::{
@@ -11,15 +13,20 @@ use crate::ops::{
     Readout, Reduction, Shape, Softmax, Tensor, Weights, WeightsSource,
 };
 
-/// Tensors of every format are row-major f32 here.
+/// Tensors of every format are row-major f32 here. A quantised one keeps what was written, and is quantised when read.
 pub(crate) struct Reference {
     numerics: Numerics,
     order: Order,
 }
 
 struct Rows {
-    rows: Vec<Vec<f32>>,
+    rows: Vec<Row>,
     bias: Option<Vec<f32>>,
+}
+
+enum Row {
+    Floats(Vec<f32>),
+    Integers(IntegerRow, Grouping),
 }
 
 /// (layer, page, slot) to the keys and the values of all heads.
@@ -33,8 +40,14 @@ impl Reference {
     /// One row of operands times one group of weights, plus the bias, through the epilogue's activation.
     fn project(&self, x: &[f32], weights: &Weights, group: usize, epilogue: Epilogue) -> Vec<f32> {
         let Rows { rows, bias } = weights.data.get();
+        let quantised = std::cell::OnceCell::new();
         let output = |row: usize| {
-            let dot = super::dot(x, &rows[row], self.numerics, self.order);
+            let dot = match &rows[row] {
+                Row::Floats(w) => super::dot(x, w, self.numerics, self.order),
+                &Row::Integers(ref w, grouping) => {
+                    w.dot(quantised.get_or_init(|| Quantised::new(x, grouping)), grouping, self.order)
+                }
+            };
             bias.as_ref().map_or(dot, |bias| dot + bias[row])
         };
         let y: Vec<f32> = (group * weights.shape.rows..(group + 1) * weights.shape.rows).map(output).collect();
@@ -94,16 +107,24 @@ impl Backend for Reference {
 
     fn download(&mut self, x: &Tensor, out: &mut [f32]) -> Result<()> {
         out.copy_from_slice(&x.host()[..out.len()]);
+        if let Format::Quantised(grouping) = x.format {
+            for row in out.chunks_mut(x.shape.cols) {
+                row.copy_from_slice(&Quantised::new(row, grouping).restore(grouping, x.shape.cols));
+            }
+        }
         Ok(())
     }
 
     fn pack(&mut self, source: &WeightsSource) -> Result<Opaque> {
-        let shape = source.group_shape();
+        let (shape, format) = (source.group_shape(), source.storage.input_format(self.numerics)?);
         let row = |row: usize| {
+            if let Format::Quantised(grouping) = format {
+                return Row::Integers(IntegerRow::new(source, row), grouping);
+            }
             let (elements, start) = source.locate(row);
             let mut values = vec![0.0; shape.cols];
             elements.widen(start, &mut values);
-            values.into_iter().map(|x| source.storage.operand().round(x)).collect()
+            Row::Floats(values.into_iter().map(|x| format.round(x)).collect())
         };
         let rows = (0..shape.rows * source.groups).map(row).collect();
         Ok(Opaque::new(Rows { rows, bias: source.bias.map(<[f32]>::to_vec) }))
@@ -140,7 +161,10 @@ impl Backend for Reference {
     }
 
     fn embed(&mut self, table: &Weights, ids: &Indices, epilogue: Epilogue, out: &mut Tensor) -> Result<()> {
-        write(out, epilogue, |row| table.data.get::<Rows>().rows[ids.values[row] as usize].clone())
+        write(out, epilogue, |row| match &table.data.get::<Rows>().rows[ids.values[row] as usize] {
+            Row::Floats(values) => values.clone(),
+            Row::Integers(weights, grouping) => weights.values(*grouping),
+        })
     }
 
     fn reduce(&mut self, x: &Tensor, reduction: Reduction, out: &mut Tensor) -> Result<()> {
@@ -192,7 +216,7 @@ impl Backend for Reference {
 
     fn matmul_strided(&mut self, x: &Tensor, weights: &Strided, bias: Option<&Tensor>, out: &mut Tensor) -> Result<()> {
         let (shape, storage) = (weights.shape(), weights.dtype.storage());
-        let row = |row| read_row(weights, row).into_iter().map(|w| storage.operand().round(w)).collect();
+        let row = |row| Row::Floats(read_row(weights, row).into_iter().map(|w| storage.operand().round(w)).collect());
         let rows = Rows { rows: (0..shape.rows).map(row).collect(), bias: bias.map(|bias| bias.row(0).to_vec()) };
         self.matmul(
             x,

@@ -7,6 +7,7 @@ mod arrays;
 mod attention;
 mod backend;
 mod experts;
+mod integer;
 mod matmul;
 mod norm;
 mod reduce;

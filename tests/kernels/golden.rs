@@ -26,7 +26,7 @@ fn dots_and_attention(numerics: Numerics, operand: Operand) -> [String; 2] {
 
 #[test]
 fn the_dot_products_and_attention_are_pinned() {
-    assert_eq!(Numerics::ALL.map(Numerics::version), [1, 1, 1]);
+    assert_eq!(Numerics::ALL.map(Numerics::version), [1, 1, 1, 1]);
     assert_eq!(dots_and_attention(Numerics::Portable, Operand::Bf16), ["b52c94e45615c16e", "73d38a0e3104f6bd"]);
     assert_eq!(dots_and_attention(Numerics::Portable, Operand::F32), ["ea1aebdec2395c6a", "6c2ffc4a0f268513"]);
     assert_eq!(dots_and_attention(Numerics::Hopper, Operand::Bf16), ["62825830499254aa", "2c9064dfde4e9794"]);

@@ -49,6 +49,8 @@ fn accurate_digest(mut model: Model, expected: &Path) -> String {
     let bar = match model.operand() {
         Operand::Bf16 => 0.8 * reference["transformers_bf16_mean_abs_error"].as_f64().unwrap(),
         Operand::F32 => 0.0005,
+        // Eight bits keep about as much of the largest value in a group as a bf16 does, and less of the others.
+        Operand::Int8 => 0.1,
     };
     println!("{}, {}: mean error {error:.6}, bar {bar:.6}", model.checkpoint().name(), model.device().numerics());
     assert!(error <= bar, "{}: the mean error {error} is above {bar}", expected.display());

@@ -50,7 +50,7 @@ impl Cache {
         let page = unsafe { std::slice::from_raw_parts_mut(keys, 2 * self.strip_words) };
         let (keys, values) = page.as_chunks_mut::<WIDTH>().0.split_at_mut(self.strip_words / WIDTH);
         match operand {
-            Operand::F32 => keys.iter_mut().zip(&*key).for_each(|(step, x)| step[slot] = x.to_bits()),
+            Operand::F32 | Operand::Int8 => keys.iter_mut().zip(&*key).for_each(|(step, x)| step[slot] = x.to_bits()),
             Operand::Bf16 => {
                 for (step, [first, second]) in keys.iter_mut().zip(key.as_chunks().0) {
                     step[slot] = first.to_bits() | second.to_bits() >> 16;
@@ -61,7 +61,7 @@ impl Cache {
             let step = &mut strip[slot / depth(operand)];
             let (old, new) = (u32x16::load_array_ref(simd, step), f32x16::load_array_ref(simd, lanes).to_bits());
             let words = match operand {
-                Operand::F32 => new,
+                Operand::F32 | Operand::Int8 => new,
                 Operand::Bf16 if slot.is_multiple_of(2) => (old & !HIGH_HALF) | new,
                 Operand::Bf16 => (old & HIGH_HALF) | (new >> 16),
             };
@@ -87,7 +87,7 @@ impl Cache {
             for (words, key) in slots.iter_mut().zip(keys.chunks_exact(width)) {
                 let first = load(simd, key, start, 0.0);
                 *words = match operand {
-                    Operand::F32 => first.to_bits(),
+                    Operand::F32 | Operand::Int8 => first.to_bits(),
                     Operand::Bf16 => pair(first, load(simd, key, start + WIDTH, 0.0)),
                 };
             }

@@ -41,11 +41,13 @@ impl Dot {
                 return Self { encoding: Encoding::Paired, kernels: bf16::kernels() };
             }
             (Numerics::Portable, Operand::Bf16) => portable::kernels::<true>(vectors),
-            (Numerics::Portable, Operand::F32) => portable::kernels::<false>(vectors),
+            (Numerics::Portable | Numerics::Int8, Operand::F32) => portable::kernels::<false>(vectors),
             (Numerics::Hopper, Operand::Bf16) => tensor_core::kernels::<Hopper>(vectors),
             (Numerics::Ampere, Operand::Bf16) => tensor_core::kernels::<Ampere>(vectors),
             // `Device` refuses operands that the profile doesn't take.
-            (Numerics::Hopper | Numerics::Ampere, Operand::F32) => Default::default(),
+            (Numerics::Hopper | Numerics::Ampere, Operand::F32)
+            | (Numerics::Int8, Operand::Bf16)
+            | (_, Operand::Int8) => Default::default(),
         };
         Self { encoding: Encoding::Wide(operand), kernels }
     }

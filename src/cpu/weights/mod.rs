@@ -166,7 +166,7 @@ impl Cpu {
         let shape = source.group_shape();
         let plain = Geometry { gated: source.gated, ..Geometry::plain(source.storage.operand(), shape) };
         match source.storage {
-            Storage::F32 => plain,
+            Storage::F32 | Storage::Int8 | Storage::Blocks(_) => plain,
             Storage::Bf16 => {
                 let (tried, all_panels) = (Geometry { compact: true, ..plain }, plain.panels * source.groups);
                 let (trials, mut out) = (TRIAL_PANELS.min(all_panels), vec![0; tried.panel_words()]);

@@ -42,7 +42,7 @@ impl<D: BorrowMut<Device>> Kernels<D> {
         let shape = product_shape(a, b)?;
         require_floats("matmul", [a, b].into_iter().chain(bias))?;
         require("matmul", a.dtype == b.dtype, || format!("the sides differ in type: {:?} and {:?}", a.dtype, b.dtype))?;
-        let format = a.dtype.storage().input_format(self.device().numerics())?;
+        let format = self.device().format_for_unpacked(a.dtype.storage())?;
         require_result("matmul", out, &shape)?;
         let (leading, cols, inputs) = split(b, false).expect("it has a product");
         let outputs = cols.map_or(1, |axis| axis.size);

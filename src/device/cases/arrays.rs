@@ -121,7 +121,7 @@ pub fn cases(numerics: Numerics) -> Vec<Case> {
         cases.extend([rows(normal, [2, 3, 20]).quick_if(quick), rows(special, [3, 4, 37]), rows(normal, [2, 3, 0])]);
         // Sums of two wide values round to subnormal halves, and a long row is read in pieces.
         cases.extend([rows(Form { values: Values::Wide, ..normal }, [2, 9, 2]), rows(normal, [1, 1, 4100])]);
-        if dtype.storage().input_format(numerics).is_ok() {
+        if numerics.operands().contains(&dtype.storage().operand()) {
             cases.push(matmuls(normal, &[(3, 20, 18)]).quick_if(quick));
             cases.push(matmuls(normal, &[(0, 5, 7), (2, 5, 0), (1, 1, 1), (13, 70, 300), (1, 33, 256), (2, 1, 17)]));
             // The second of each meets what the first left in the working memory.

@@ -105,7 +105,7 @@ impl Setup {
                 device.set_order(device.numerics().control_order(rows))?;
             }
             // Rounding to bf16 would hide small errors, so most steps write plain values.
-            let format = if step == 2 { Format::Operand(operand) } else { Format::Plain };
+            let format = if step == 2 { Format::from(operand) } else { Format::Plain };
             let shape = Shape::new(rows, heads * head_dim);
             bits.extend(output(device, shape, format, |device, out| device.attend(&qkv, attention, &mut cache, out))?);
         }

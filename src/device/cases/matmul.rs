@@ -74,7 +74,7 @@ impl Layer {
         let split = rows / 3;
         let rest = match self.operand {
             Operand::Bf16 => Elements::Bf16(&narrow[split * cols..]),
-            Operand::F32 => Elements::F32(&wide[split * cols..]),
+            Operand::F32 | Operand::Int8 => Elements::F32(&wide[split * cols..]),
         };
         let parts = [
             Matrix { elements: Elements::Bf16(&narrow[..split * cols]), shape: Shape::new(split, cols) },
@@ -143,6 +143,13 @@ pub fn cases(operand: Operand) -> Vec<Case> {
     cases
 }
 
+/// The f32 matrices of the `int8` profile.
+pub fn router_cases() -> Vec<Case> {
+    let layer = Layer { operand: Operand::F32, outputs: 20, inputs: 300, values: Values::Normal, bias: true };
+    let store = |(rows, control)| matmul(rows, layer, Epilogue::Store, Format::Plain, control).quick_if(rows == 2);
+    [(2, false), (3, true), (40, false)].map(store).into_iter().chain([embed(3, layer, true)]).collect()
+}
+
 fn matmul(rows: usize, layer: Layer, epilogue: Epilogue, format: Format, control: bool) -> Case {
     let name = format!("{rows} rows, {layer:?}, {epilogue:?} to {format:?}{}", if control { ", control" } else { "" });
     Case::new("matmul", name, move |device, random| {
@@ -167,7 +174,7 @@ fn unpacked(layer: Layer, transposed: bool) -> Case {
         let narrow: Vec<bf16> = wide.iter().map(|&x| bf16::from_f32(x)).collect();
         let elements = match layer.operand {
             Operand::Bf16 => Elements::Bf16(&narrow),
-            Operand::F32 => Elements::F32(&wide),
+            Operand::F32 | Operand::Int8 => Elements::F32(&wide),
         };
         let weights =
             Unpacked { elements, shape: Shape::new(outputs, inputs), transposed, stride, bias: bias.as_deref() };
@@ -196,12 +203,20 @@ fn refill(layer: Layer, gated: bool) -> Case {
 }
 
 fn embed(rows: usize, layer: Layer, add: bool) -> Case {
+    embed_from(rows, format!("{layer:?}"), add, move |device, random| layer.weights(device, random, 1, false))
+}
+
+pub(super) fn embed_from(
+    rows: usize,
+    name: String,
+    add: bool,
+    table: impl Fn(&mut Device, &mut Random) -> Result<Weights> + Send + Sync + 'static,
+) -> Case {
     let epilogue = if add { Epilogue::Add } else { Epilogue::Store };
-    Case::new("embed", format!("{rows} rows, {layer:?}, {epilogue:?}"), move |device, random| {
-        let table = layer.weights(device, random, 1, false)?;
-        let mut ids = Indices::default();
-        device.set_indices(&mut ids, &(0..rows).map(|_| random.below(layer.outputs) as u32).collect::<Vec<_>>())?;
-        let shape = Shape::new(rows, layer.inputs);
+    Case::new("embed", format!("{rows} rows, {name}, {epilogue:?}"), move |device, random| {
+        let (table, mut ids) = (table(device, random)?, Indices::default());
+        device.set_indices(&mut ids, &(0..rows).map(|_| random.below(table.shape.rows) as u32).collect::<Vec<_>>())?;
+        let shape = Shape::new(rows, table.shape.cols);
         output(device, shape, Format::Plain, |device, out| device.embed(&table, &ids, epilogue, out))
     })
 }
@@ -212,20 +227,30 @@ fn experts(rows: usize, layer: Layer, count: usize, top_k: usize) -> Case {
         let up = Layer { values: Values::Normal, ..layer };
         let gate_up = up.weights(device, random, count, true)?;
         let down = Layer { outputs: up.inputs, inputs: up.outputs, ..up }.weights(device, random, count, false)?;
-        let shape = Shape::new(rows, layer.inputs);
-        let x = tensor(device, &random.normal(shape.elements()), shape, Format::Operand(layer.operand))?;
-        let tied: Vec<f32> = layer.values.draw(random, rows, count).iter().map(|x| (x * 2.0).round()).collect();
-        let router = tensor(device, &tied, Shape::new(rows, count), Format::Plain)?;
-        let scales = tensor(device, &random.normal(count), Shape::new(1, count), Format::Plain)?;
-        // Gemma 4's options, gpt-oss's, or Qwen's.
-        let (activation, scales) = match count {
-            5 | 8 => (Epilogue::GeGlu, Some(&scales)),
-            4 => (Epilogue::ClampedSwiGlu, None),
-            _ => (Epilogue::SwiGlu, None),
-        };
-        let (normalise, add) = (count != 5, scales.is_none());
-        let experts =
-            Experts { router: &router, gate_up: &gate_up, down: &down, top_k, normalise, scales, activation, add };
-        output(device, shape, Format::Plain, |device, out| device.experts(&x, experts, out))
+        mix(device, random, &[gate_up, down], (rows, top_k), layer.values)
     })
+}
+
+/// Sends random rows through experts. The router's `logits` have many ties.
+pub(super) fn mix(
+    device: &mut Device,
+    random: &mut Random,
+    [gate_up, down]: &[Weights; 2],
+    (rows, top_k): (usize, usize),
+    logits: Values,
+) -> Result<Vec<u32>> {
+    let (shape, count) = (Shape::new(rows, gate_up.shape.cols), gate_up.groups);
+    let x = tensor(device, &random.normal(shape.elements()), shape, gate_up.input_format)?;
+    let tied: Vec<f32> = logits.draw(random, rows, count).iter().map(|x| (x * 2.0).round()).collect();
+    let router = tensor(device, &tied, Shape::new(rows, count), Format::Plain)?;
+    let scales = tensor(device, &random.normal(count), Shape::new(1, count), Format::Plain)?;
+    // Gemma 4's options, gpt-oss's, or Qwen's.
+    let (activation, scales) = match count {
+        5 | 8 => (Epilogue::GeGlu, Some(&scales)),
+        4 => (Epilogue::ClampedSwiGlu, None),
+        _ => (Epilogue::SwiGlu, None),
+    };
+    let (normalise, add) = (count != 5, scales.is_none());
+    let experts = Experts { router: &router, gate_up, down, top_k, normalise, scales, activation, add };
+    output(device, shape, Format::Plain, |device, out| device.experts(&x, experts, out))
 }

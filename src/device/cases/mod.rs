@@ -4,6 +4,7 @@
 
 mod arrays;
 mod attention;
+mod integer;
 mod matmul;
 mod random;
 mod replay;
@@ -81,12 +82,14 @@ impl Case {
 /// Every case of a profile, with empty, odd and boundary shapes and with special values.
 pub fn all(numerics: Numerics) -> Vec<Case> {
     let operands = numerics.operands();
-    let dots = operands.iter().flat_map(|&operand| matmul::cases(operand).into_iter().chain(attention::cases(operand)));
+    let matmuls = |operand| if operand == Operand::Int8 { matmul::router_cases() } else { matmul::cases(operand) };
+    let dots = operands.iter().flat_map(|&operand| matmuls(operand).into_iter().chain(attention::cases(operand)));
     rows::cases()
         .into_iter()
         .chain(rescale::cases())
         .chain(sample::cases())
         .chain(dots)
+        .chain(integer::cases(numerics))
         .chain(arrays::cases(numerics))
         .chain(tensor_core::cases(numerics))
         .chain([replay::case()])

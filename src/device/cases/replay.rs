@@ -2,7 +2,7 @@
 
 use super::random::Random;
 use super::{Case, bits};
-use crate::numerics::{Operand, SPAN};
+use crate::numerics::SPAN;
 use crate::ops::{Attention, Batch, CacheShape, Format, KvShape, PAGE, Sequence, Shape};
 use crate::{Device, Result};
 
@@ -18,7 +18,7 @@ pub fn case() -> Case {
 fn run(device: &mut Device, random: &mut Random) -> Result<Vec<u32>> {
     let shape = CacheShape {
         pages: 2 * PAGES_EACH,
-        layers: vec![KvShape { kv_heads: 1, head_dim: HEAD_DIM, operand: Operand::Bf16 }],
+        layers: vec![KvShape { kv_heads: 1, head_dim: HEAD_DIM, operand: device.numerics().operands()[0] }],
     };
     let mut cache = device.kv_cache(shape)?;
     let mut qkv = device.zeros(Shape::new(SPAN, 3 * HEAD_DIM), Format::Plain)?;
