@@ -6,6 +6,7 @@
 #include "attention_mma.cu"
 #include "attention_portable.cu"
 #include "copy.cu"
+#include "delta_net.cu"
 #include "digest.cu"
 #include "experts.cu"
 #include "matmul_mma.cu"

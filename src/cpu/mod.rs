@@ -7,6 +7,7 @@ mod attention;
 mod bf16_dot;
 mod ceilings;
 mod copy;
+mod delta_net;
 mod dot;
 mod experts;
 mod floats;
@@ -38,8 +39,8 @@ use crate::numerics::{Numerics, Operand, Order};
 use crate::ops::array::Parallel;
 use crate::ops::strided::{KeysAndValues, PageSource, Strided};
 use crate::ops::{
-    Attention, Backend, Data, Epilogue, Experts, Format, Indices, Norm, Opaque, Outcome, Pool, PoolShape, Readout,
-    Reduction, Shape, Softmax, Tensor, Weights, WeightsSource,
+    Attention, Backend, Data, DeltaNet, Epilogue, Experts, Format, Indices, Norm, Opaque, Outcome, Pool, PoolShape,
+    Readout, Reduction, Shape, Softmax, Tensor, Weights, WeightsSource,
 };
 use crate::reference::Reference;
 use crate::{Error, Result};
@@ -251,6 +252,11 @@ impl Backend for Cpu {
 
     fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut Pool, out: &mut Tensor) -> Result<()> {
         self.attention(qkv, attention, cache, out);
+        Ok(())
+    }
+
+    fn delta_net(&mut self, x: &Tensor, op: DeltaNet, states: &mut Tensor, out: &mut Tensor) -> Result<()> {
+        self.recur(x, op, states, out);
         Ok(())
     }
 

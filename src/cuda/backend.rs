@@ -14,8 +14,8 @@ use crate::Result;
 use crate::numerics::{Operand, Order};
 use crate::ops::strided::{KeysAndValues, PageSource, Strided};
 use crate::ops::{
-    Attention, Backend, Batch, Data, Epilogue, Experts, Format, Indices, Norm, Opaque, Outcome, Pool, PoolShape,
-    Reading, Readout, Reduction, Repeated, Shape, Softmax, Tensor, Weights, WeightsSource,
+    Attention, Backend, Batch, Data, DeltaNet, Epilogue, Experts, Format, Indices, Norm, Opaque, Outcome, Pool,
+    PoolShape, Reading, Readout, Recurrences, Reduction, Repeated, Shape, Softmax, Tensor, Weights, WeightsSource,
 };
 
 impl Backend for Cuda {
@@ -170,6 +170,10 @@ impl Backend for Cuda {
         Ok(())
     }
 
+    fn load_recurrences(&mut self, batch: &mut Recurrences) -> Result<()> {
+        self.upload_recurrences(batch)
+    }
+
     fn copy_rows(&mut self, x: &Tensor, rows: Option<&Indices>, out: &mut Tensor) -> Result<()> {
         self.copy(x.on_gpu(), rows.map(Indices::on_gpu).unwrap_or_default(), out.on_gpu())
     }
@@ -222,6 +226,10 @@ impl Backend for Cuda {
 
     fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut Pool, out: &mut Tensor) -> Result<()> {
         self.run_attention(qkv.on_gpu(), attention, cache, out.on_gpu())
+    }
+
+    fn delta_net(&mut self, x: &Tensor, op: DeltaNet, states: &mut Tensor, out: &mut Tensor) -> Result<()> {
+        self.recur(x.on_gpu(), op, states.on_gpu(), out.on_gpu())
     }
 
     fn read_out(&mut self, logits: &Tensor, readouts: &[Readout]) -> Result<Vec<Result<Outcome>>> {

@@ -12,6 +12,7 @@ mod batch;
 mod candidates;
 mod card;
 mod cublas;
+mod delta_net;
 mod driver;
 mod experts;
 mod graphs;

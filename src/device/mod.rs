@@ -8,6 +8,7 @@ pub mod cases;
 mod check;
 #[cfg_attr(not(feature = "engine"), expect(dead_code, reason = "only `bench` multiplies with it"))]
 mod cublas;
+mod delta_net;
 mod memory;
 mod open;
 mod ops;

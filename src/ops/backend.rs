@@ -4,6 +4,7 @@ use std::any::Any;
 use std::time::Duration;
 
 use super::array::Parallel;
+use super::delta_net::{DeltaNet, Recurrences};
 use super::strided::{KeysAndValues, PageSource, Strided};
 use super::{
     Attention, Batch, Data, Format, Indices, Outcome, Pool, PoolShape, Readout, Shape, Tensor, Weights, WeightsSource,
@@ -226,6 +227,10 @@ pub(crate) trait Backend: Send {
     fn load_batch(&mut self, _batch: &mut Batch) -> Result<()> {
         Ok(())
     }
+    /// Brings `batch.data` up to date with its sequences.
+    fn load_recurrences(&mut self, _batch: &mut Recurrences) -> Result<()> {
+        Ok(())
+    }
 
     /// `x` and `out` may have any format.
     fn copy_rows(&mut self, x: &Tensor, rows: Option<&Indices>, out: &mut Tensor) -> Result<()>;
@@ -250,6 +255,8 @@ pub(crate) trait Backend: Send {
     fn experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()>;
     /// `out` may have any format. If the batch has `only_queries`, so has `qkv`. The layer is the pool's.
     fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut Pool, out: &mut Tensor) -> Result<()>;
+    /// `out` may have any format.
+    fn delta_net(&mut self, x: &Tensor, op: DeltaNet, states: &mut Tensor, out: &mut Tensor) -> Result<()>;
     /// One result for each row; a row that fails is `Error::Logits`.
     fn read_out(&mut self, logits: &Tensor, readouts: &[Readout]) -> Result<Vec<Result<Outcome>>>;
 

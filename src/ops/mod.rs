@@ -6,6 +6,7 @@ mod backend;
 mod blocks;
 mod cache;
 mod coding;
+mod delta_net;
 mod rescale;
 mod sampling;
 pub(crate) mod strided;
@@ -20,6 +21,12 @@ pub use cache::{CacheShape, KvCache, KvShape, MAX_HEAD_DIM, PAGE};
 pub(crate) use cache::{Pool, PoolShape};
 #[expect(unused_imports, reason = "the packers are still to come")]
 pub(crate) use coding::{Coding, Decoded, Levels, SUB_BLOCK, ScaleType};
+pub(crate) use delta_net::HeadColumns;
+#[cfg(feature = "cuda")]
+pub(crate) use delta_net::Place;
+pub use delta_net::{
+    DeltaNet, DeltaNetLayout, DeltaNetShape, MAX_DELTA_NET_DIM, MAX_TAPS, Recurrence, Recurrences, Save,
+};
 pub use rescale::{Gate, GateForm, Rescale};
 #[cfg(feature = "engine")]
 pub(crate) use sampling::check_tokens;

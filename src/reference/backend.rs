@@ -9,8 +9,8 @@ use crate::numerics::integer::{Grouping, Quantised};
 use crate::numerics::{CANONICAL_NAN, Numerics, Order};
 use crate::ops::strided::{KeysAndValues, PageSource, Strided};
 use crate::ops::{
-    Attention, Backend, Data, Epilogue, Experts, Format, Indices, Norm, Opaque, Outcome, PAGE, Pool, PoolShape,
-    Readout, Reduction, Shape, Softmax, Tensor, Weights, WeightsSource,
+    Attention, Backend, Data, DeltaNet, Epilogue, Experts, Format, Indices, Norm, Opaque, Outcome, PAGE, Pool,
+    PoolShape, Readout, Reduction, Shape, Softmax, Tensor, Weights, WeightsSource,
 };
 
 /// Tensors of every format are row-major f32 here. A quantised one keeps what was written, and is quantised when read.
@@ -276,6 +276,11 @@ impl Backend for Reference {
             };
             queries.chunks(head_dim).enumerate().flat_map(attend).collect()
         })
+    }
+
+    fn delta_net(&mut self, x: &Tensor, op: DeltaNet, states: &mut Tensor, out: &mut Tensor) -> Result<()> {
+        let mut rows = super::delta_net::delta_net(x, op, states, self.order);
+        store(out, |row| std::mem::take(&mut rows[row]))
     }
 
     fn read_out(&mut self, logits: &Tensor, readouts: &[Readout]) -> Result<Vec<Result<Outcome>>> {

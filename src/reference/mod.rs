@@ -6,6 +6,7 @@ mod activation;
 mod arrays;
 mod attention;
 mod backend;
+pub(crate) mod delta_net;
 mod experts;
 mod integer;
 mod matmul;

@@ -4,6 +4,7 @@
 mod accuracy;
 mod arrays;
 mod cases;
+mod delta_net;
 mod errors;
 mod faults;
 mod golden;

@@ -4,6 +4,7 @@
 
 mod arrays;
 mod attention;
+mod delta_net;
 mod integer;
 mod matmul;
 mod random;
@@ -52,7 +53,7 @@ impl Case {
 
     /// Whether a GPU chooses this op's tiles by its number of multiprocessors.
     fn is_tiled(&self) -> bool {
-        ["matmul", "experts", tensor_core::OP].contains(&self.op)
+        ["matmul", "experts", delta_net::OP, tensor_core::OP].contains(&self.op)
     }
 
     /// The bits of everything that the op returns on `device`.
@@ -90,6 +91,7 @@ pub fn all(numerics: Numerics) -> Vec<Case> {
         .chain(sample::cases())
         .chain(dots)
         .chain(integer::cases(numerics))
+        .chain(delta_net::cases(&FORMATS))
         .chain(arrays::cases(numerics))
         .chain(tensor_core::cases(numerics))
         .chain([replay::case()])
