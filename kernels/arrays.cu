@@ -51,7 +51,7 @@ struct PackArray : Kernel {
 };
 
 // Fills the pages of a cache from dense keys and values. A warp takes one slot of one key head.
-struct StorePages : Kernel, Heads {
+struct StorePages : Kernel, Heads<MAX_HEAD_DIM> {
     static constexpr u32 THREADS = 128;
     struct Source {
         size_t item, first, positions;

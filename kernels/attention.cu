@@ -1,58 +1,46 @@
-// The steps before and after attention itself, which are the same in both profiles.
+// The steps before and after attention itself, which are the same in all the float profiles.
 
-#include "heads.cuh"
+#include "prepare.cuh"
+#include "reduce.cuh"
 
-// Normalises, rotates and rounds the queries and keys, and puts the keys and values in the cache. A warp takes one
-// query head, or one key head with its value.
-struct PrepareHeads : Kernel, Heads {
-    static constexpr u32 THREADS = 128;
-    static_assert(MAX_HEAD_DIM <= LANES, "each element of a head has a lane of the sum to itself");
-    struct Args {
-        View qkv, queries, cache;
-        View rotation;  // No data without RoPE.
-        const float *query_gain, *key_gain;
-        const uint2* places;  // Each row's page, and its slot there.
-        u32 heads, kv_heads, head_dim;
-        float epsilon;
-    };
+// Finds `row_scales`. A block takes a row's queries, or its keys.
+struct ScaleRows : Kernel {
+    using Args = PrepareArgs;
+    using Shared = Reducer;
 
-    static INLINE void transform(Head& head, const Args& args, size_t row, const float* x, const float* gain) {
-        float scale = 1.0f;
-        if (gain) {
-            gather(head, args.head_dim, [=](u32 i) { return x[i] * x[i]; });
-            const float own = ((head[0] + head[4]) + (head[2] + head[6])) + ((head[1] + head[5]) + (head[3] + head[7]));
-            scale = inverse_rms(warp_sum(own), static_cast<float>(args.head_dim), args.epsilon);
-        }
-        const auto normed = [=](u32 i) { return gain ? x[i] * scale * gain[i] : x[i]; };
-        if (args.rotation.data) {
-            const float* rotation = args.rotation.row(row);
-            gather(head, args.head_dim, [&](u32 i) { return rotated(normed, rotation, args.head_dim / 2, i); });
-        } else {
-            gather(head, args.head_dim, normed);
-        }
-    }
-
-    static INLINE void run(const Args& args, Shared&) {
-        const size_t index = static_cast<size_t>(blockIdx.x) * (THREADS / WARP) + warp_id();
-        const size_t row = index / (args.heads + args.kv_heads), in_row = index % (args.heads + args.kv_heads);
-        if (row >= args.qkv.rows) return;
-        const bool is_query = in_row < args.heads;
-        const float* x = args.qkv.row(row) + in_row * args.head_dim;
-        Head head, value;
-        transform(head, args, row, x, is_query ? args.query_gain : args.key_gain);
-        if (is_query) return store(args.queries, row * args.heads + in_row, head);
-
-        gather(value, args.head_dim, [&](u32 i) { return x[args.kv_heads * args.head_dim + i]; });
-        const uint2 place = args.places[row];
-        store_pair(args.cache, cache_row(place.x, args.kv_heads, in_row - args.heads, false) + place.y, head, value);
+    static INLINE void run(const Args& args, Reducer& reducer) {
+        const bool is_key = blockIdx.x % 2;
+        const float* x = args.qkv.row(blockIdx.x / 2) + (is_key ? args.first_key : 0);
+        const size_t count = static_cast<size_t>(is_key ? args.kv_heads : args.heads) * args.head_dim;
+        const float squares = reducer.tree((count + CHUNK - 1) / CHUNK, [&](size_t chunk) {
+            return sum_of_squares(x + chunk * CHUNK, lesser<size_t>(count - chunk * CHUNK, CHUNK));
+        });
+        if (threadIdx.x == 0)
+            args.row_scales[blockIdx.x] = inverse_rms(squares, static_cast<float>(count), args.epsilon);
     }
 };
 
-// The same, followed by blocks that bring the first pages of each decode into L2. Main memory is otherwise idle from
-// here until attention's blocks have started, found their pieces and looked up their pages.
-struct PrepareAndPrefetch : PrepareHeads {
+// Heads as operands of bf16 or f32.
+template <u32 COLUMNS>
+struct FloatHeads : Heads<COLUMNS> {
+    using Head = typename Heads<COLUMNS>::Head;
+
+    static INLINE void store_query(const PrepareArgs& args, size_t index, const Head& query) {
+        Heads<COLUMNS>::store(args.queries, index, query);
+    }
+
+    static INLINE void store_position(const PrepareArgs& args, uint2 place, u32 kv_head, Head& key, Head& value) {
+        Heads<COLUMNS>::store_pair(args.cache, cache_row(place.x, args.kv_heads, kv_head, false) + place.y, key, value);
+    }
+};
+
+using PrepareUsualHeads = PrepareHeads<FloatHeads<USUAL_HEAD_DIM>>;
+
+// Preparing the heads, followed by blocks that bring the first pages of each decode into L2. Main memory is otherwise
+// idle from here until attention's blocks have started, found their pieces and looked up their pages.
+struct PrepareAndPrefetch : PrepareUsualHeads {
     struct Args {
-        PrepareHeads::Args prepare;
+        PrepareArgs prepare;
         AttendArgs attend;  // With one block for each key head of each piece.
         u32 preparing;      // Blocks.
         u32 prefetched;     // The first so many of attention's blocks, a warp for each.
@@ -62,7 +50,7 @@ struct PrepareAndPrefetch : PrepareHeads {
 
     static INLINE void run(const Args& args, Shared& shared) {
         constexpr u32 LINE = 128;
-        if (blockIdx.x < args.preparing) return PrepareHeads::run(args.prepare, shared);
+        if (blockIdx.x < args.preparing) return PrepareUsualHeads::run(args.prepare, shared);
         const u32 block = (blockIdx.x - args.preparing) * (THREADS / WARP) + warp_id();
         if (block >= args.prefetched) return;
         const Work work(args.attend, 1, block);
@@ -100,10 +88,13 @@ struct MergeSpans : Kernel {
             output = softmax.merge(*reinterpret_cast<const Running*>(partial + args.cache.cols))(output,
                                                                                                  partial[threadIdx.x]);
         }
-        args.out.store(piece.row + row, head * args.head_dim + threadIdx.x, softmax.divide(output));
+        const Ending ending(args, softmax, piece.row + row, head);
+        args.out.store(piece.row + row, head * args.head_dim + threadIdx.x, ending(output, threadIdx.x));
     }
 };
 
-KERNEL(prepare_heads, PrepareHeads)
+KERNEL(scale_rows, ScaleRows)
+KERNEL(prepare_heads, PrepareUsualHeads)
+KERNEL(prepare_long_heads, PrepareHeads<FloatHeads<MAX_HEAD_DIM>>)
 KERNEL(prepare_and_prefetch, PrepareAndPrefetch)
 KERNEL(merge_spans, MergeSpans)

@@ -8,7 +8,9 @@
 #include "view.cuh"
 
 constexpr u32 PAGE = 16;
-constexpr u32 MAX_HEAD_DIM = 256;
+constexpr u32 MAX_HEAD_DIM = 512;
+// Longer heads are rare, and have kernels of their own, which need more registers.
+constexpr u32 USUAL_HEAD_DIM = 256;
 constexpr u32 ATTENTION_THREADS = TILE / PAGE * WARP;
 
 // Consecutive rows of one sequence.
@@ -27,12 +29,15 @@ struct AttendArgs {
     View cache;     // One layer, with a row for each key and each value.
     View partials;  // A row for each head of each row of each span: the padded output, then the maximum and the total.
     View out;
+    View gates;          // Rows in which each query head is followed by its gates. No data without gates.
+    const float* sinks;  // Or null.
     const Piece* pieces;
     const u32* pages;
     u32 heads, kv_heads, head_dim;
     u32 blocks;  // For each key head of each piece.
     u32 window, span;
     float scale;
+    float cap;  // 0 without a soft cap.
 };
 
 // The row of the cache that holds the first key, or the first value, of one head in one page.
@@ -64,8 +69,22 @@ struct Running {
     // Merges a tile and returns the scale of the output so far. The tile's own scale is 1, as its maximum is the new
     // one, unless that is infinite, and then the total is NaN anyway.
     INLINE float merge_tile(float tile_max, float tile_total) { return merge({tile_max, tile_total}).own; }
+};
 
-    INLINE float divide(float output) const { return __fdiv_rn(output, total) + 0.0f; }
+// The last steps of one query head: dividing by its total, with its sink, and then its gates.
+struct Ending {
+    float total;
+    const float* gates = nullptr;
+
+    INLINE Ending(const AttendArgs& args, Running softmax, size_t row, u32 head) : total(softmax.total) {
+        if (args.sinks) total += exponential((args.sinks[head] * LOG2_E - softmax.max) * LN_2);
+        if (args.gates.data) gates = args.gates.row(row) + (2 * static_cast<size_t>(head) + 1) * args.head_dim;
+    }
+
+    INLINE float operator()(float output, u32 element) const {
+        const float y = __fdiv_rn(output, total) + 0.0f;
+        return gates ? __fdiv_rn(y, 1.0f + exponential(-gates[element])) : y;
+    }
 };
 
 // This block's queries, and the keys from `begin` to `end` that any of them sees.
@@ -113,8 +132,9 @@ struct Work {
             const float* output = outputs + query * pitch;
             const size_t local_row = row(query), in_row = head(query);
             if (piece.span == Piece::WHOLE) {
+                const Ending ending(args, softmax, piece.row + local_row, in_row);
                 for (u32 i = lane_id(); i < args.head_dim; i += WARP) {
-                    args.out.store(piece.row + local_row, in_row * args.head_dim + i, softmax.divide(output[i]));
+                    args.out.store(piece.row + local_row, in_row * args.head_dim + i, ending(output[i], i));
                 }
             } else {
                 float* partial = args.partials.row((piece.partial + local_row) * args.heads + in_row);

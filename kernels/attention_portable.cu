@@ -5,12 +5,14 @@
 
 #include "attention.cuh"
 
-template <class T, u32 HELD>
+template <class T, u32 HELD, u32 HEAD = USUAL_HEAD_DIM>
 struct PortableAttention : Kernel {
     static constexpr u32 THREADS = ATTENTION_THREADS, BLOCKS = HELD == 1 ? 4 : 2;
-    static constexpr u32 ROWS = THREADS / WARP * HELD, COLUMNS = MAX_HEAD_DIM;
+    static constexpr u32 ROWS = THREADS / WARP * HELD, COLUMNS = HEAD;
     static constexpr u32 SLAB = 2 * WARP, SLABS = COLUMNS / SLAB, PER_CHUNK = Widened<T>::COUNT;
     static constexpr u32 STAGES = 48 * 1024 / (TILE * SLAB * sizeof(T));
+    static constexpr u32 HEAD_SEGMENT = 256;  // Products in one chain.
+    static_assert(HEAD <= 2 * HEAD_SEGMENT, "a score is at most two chains");
     static_assert(TILE == 2 * WARP, "a lane holds two keys");
     using Args = AttendArgs;
     using Tiles = Ring<T, SLAB, STAGES>;
@@ -65,8 +67,10 @@ struct PortableAttention : Kernel {
     static INLINE float weigh(float* weights, Running& softmax, const float (&dots)[2], const Work& work, u32 position,
                               u32 tile) {
         const u32 key = tile + lane_id();
-        const float low = work.sees(position, key) ? dots[0] * work.args.scale : -INFINITY;
-        const float high = work.sees(position, key + WARP) ? dots[1] * work.args.scale : -INFINITY;
+        float low = dots[0] * work.args.scale, high = dots[1] * work.args.scale;
+        if (work.args.cap != 0.0f) low = soft_cap(low, work.args.cap), high = soft_cap(high, work.args.cap);
+        if (!work.sees(position, key)) low = -INFINITY;
+        if (!work.sees(position, key + WARP)) high = -INFINITY;
         const float highest = fold_warp(fmaxf(low, high), [](float a, float b) { return fmaxf(a, b); });
         const float max = fmaxf(softmax.max, ceilf(highest));
         const float low_weight = attention_weight<T>(low - max), high_weight = attention_weight<T>(high - max);
@@ -116,10 +120,19 @@ struct PortableAttention : Kernel {
     static INLINE void add_tile(Partial& span, Tiles& ring, const u32 (&positions)[HELD], u32 tile, Shared& shared) {
         const Work& work = ring.work;
         const bool active = query(0) < work.queries;
-        Pairs dots = {};
+        Pairs dots = {}, first_segment = {};
         for (u32 first = 0; first < ring.slabs * SLAB; first += SLAB) {
+            if (HEAD > HEAD_SEGMENT && first == HEAD_SEGMENT) {
+#pragma unroll
+                for (u32 i = 0; i < 2 * HELD; ++i)
+                    first_segment[i / 2][i % 2] = dots[i / 2][i % 2], dots[i / 2][i % 2] = 0.0f;
+            }
             const Stage& keys = ring.next();
             if (active) score(dots, keys, shared, first, lesser<u32>(SLAB, work.args.cache.cols - first));
+        }
+        if (HEAD > HEAD_SEGMENT) {
+#pragma unroll
+            for (u32 i = 0; i < 2 * HELD; ++i) dots[i / 2][i % 2] += first_segment[i / 2][i % 2];
         }
         float scales[HELD] = {};
 #pragma unroll
@@ -178,3 +191,6 @@ KERNEL(decode_bf16, PortableAttention<Bf16, 1>)
 KERNEL(prefill_bf16, PortableAttention<Bf16, 6>)
 KERNEL(decode_f32, PortableAttention<float, 1>)
 KERNEL(prefill_f32, PortableAttention<float, 6>)
+// The longest heads take one kernel for both jobs.
+KERNEL(attend_long_bf16, PortableAttention<Bf16, 2, MAX_HEAD_DIM>)
+KERNEL(attend_long_f32, PortableAttention<float, 2, MAX_HEAD_DIM>)

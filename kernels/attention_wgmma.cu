@@ -141,11 +141,12 @@ struct WgmmaAttention : Kernel {
         const AttendArgs& args = work.args;
         if (query(half) >= work.queries) return;
         const size_t row = work.piece.row + work.row(query(half)), start = work.head(query(half)) * args.head_dim;
+        const Ending ending(args, softmax, row, work.head(query(half)));
         const bool in_pairs = args.out.is_bf16 && args.head_dim % 2 == 0;
 #pragma unroll 2
         for (u32 i = lane_id() % 4 * 2; i < args.head_dim; i += 8) {
             const float* pair = shared.outputs[i / 8][consumer_thread()].at + 2 * half;
-            const float first = softmax.divide(pair[0]), second = softmax.divide(pair[1]);
+            const float first = ending(pair[0], i), second = ending(pair[1], lesser(i + 1, args.head_dim - 1));
             if (in_pairs) {
                 *reinterpret_cast<u32*>(args.out.row<Bf16>(row) + start + i) = round_pair(first, second);
             } else {
@@ -170,7 +171,8 @@ struct WgmmaAttention : Kernel {
             release(cursor);
 
             TileWeights weights;
-            scale_and_mask(scores, work, positions, tile);
+            scale_scores(scores, work.args.scale);
+            mask_scores(scores, work, positions, tile);
             const float scales[2] = {weigh<true>(weights, span[0], scores, 0),
                                      weigh<true>(weights, span[1], scores, 1)};
             cursor.wait_until_full();
@@ -192,7 +194,7 @@ struct WgmmaAttention : Kernel {
         write(work, all[1], 1, shared);
     }
 
-    // Prefills are whole pieces, so there are no partial results.
+    // Prefills are whole pieces, so there are no partial results. The host sends scores with a soft cap elsewhere.
     static INLINE void run(const Args& args, Shared& shared) {
         const Work work(args.attend, ROWS);
         if (work.queries == 0) return;

@@ -4,8 +4,9 @@
 
 #include "attention.cuh"
 
+template <u32 COLUMNS>
 struct Heads {
-    static constexpr u32 HELD = MAX_HEAD_DIM / WARP;
+    static constexpr u32 HELD = COLUMNS / WARP;
     using Head = float[HELD];
 
     // Sets this lane's share of `head` to `element(i)`, padded with zeros.

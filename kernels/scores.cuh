@@ -12,9 +12,27 @@ static_assert(KEY_OCTETS == 8, "the total folds eight octets");
 using TileScores = float[KEY_OCTETS][4];
 using TileWeights = uint32_t[TILE / 16][4];
 
-INLINE void scale_and_mask(TileScores& scores, const Work& work, const u32 (&positions)[2], u32 tile) {
+INLINE void scale_scores(TileScores& scores, float scale) {
 #pragma unroll
-    for (u32 i = 0; i < 4 * KEY_OCTETS; ++i) scores[i / 4][i % 4] *= work.args.scale;
+    for (u32 i = 0; i < 4 * KEY_OCTETS; ++i) scores[i / 4][i % 4] *= scale;
+}
+
+// Few models have a cap, so this is kept short: it caps the first octet and moves it to the end, once for each octet.
+INLINE void cap_scores(TileScores& scores, float cap) {
+    if (cap == 0.0f) return;
+#pragma unroll 1
+    for (u32 turn = 0; turn < KEY_OCTETS; ++turn) {
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) {
+            const float capped = soft_cap(scores[0][i], cap);
+#pragma unroll
+            for (u32 octet = 1; octet < KEY_OCTETS; ++octet) scores[octet - 1][i] = scores[octet][i];
+            scores[KEY_OCTETS - 1][i] = capped;
+        }
+    }
+}
+
+INLINE void mask_scores(TileScores& scores, const Work& work, const u32 (&positions)[2], u32 tile) {
     if (!work.sees(positions[0], tile + TILE - 1) || !work.sees(positions[1], tile)) {
 #pragma unroll
         for (u32 i = 0; i < 4 * KEY_OCTETS; ++i) {

@@ -41,7 +41,7 @@ REQUIRED_SASS = {
     r"matmul_mma.*": [MMA, r"LDSM\.16\.M88\.4", ASYNC_COPY, r"STG\.E\.128"],
     r"(prefill|decode)_mma.*": [MMA, r"LDSM\.16\.M88\.4", r"LDSM\.16\.MT88\.4", ASYNC_COPY, "SHFL"],
     r"matmul_(bf16|f32)_.*": [WIDE_LOAD, "FFMA", r"LDS\.128", r"STG\.E\.128"],
-    r"(prefill|decode)_(bf16|f32)": [ASYNC_COPY, r"LDS\.128", "FFMA", "SHFL"],
+    r"(prefill|decode|attend_long)_(bf16|f32)": [ASYNC_COPY, r"LDS\.128", "FFMA", "SHFL"],
     r"sum_.*|best_of_parts|.*_norm|sample|route": [WIDE_LOAD, "SHFL"],
     r"softmax|activate|copy_rows|embed|mix_experts": [WIDE_LOAD, r"STG\.E\.128"],
 }

@@ -43,7 +43,7 @@ impl Heads {
 
     fn attention(self, batch: &Batch, layer: usize, window: Option<usize>) -> Attention<'_> {
         let scale = 1.0 / (self.head_dim as f32).sqrt();
-        Attention { batch, layer, heads: self.heads, scale, window, norms: None, rotation: None }
+        Attention { window, ..Attention::new(batch, layer, self.heads, scale) }
     }
 
     /// The work of `rows` rows that see `pairs` keys between them, of which `keys` are different.

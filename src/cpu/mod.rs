@@ -49,6 +49,7 @@ struct Cpu {
     isa: Isa,
     vectors: Vectors,
     dots: Dots,
+    numerics: Numerics,
     order: Order,
     team: Team,
     arena: Arena,
@@ -89,7 +90,7 @@ pub(crate) fn open(isa: Option<Isa>, threads: Option<usize>, numerics: Numerics)
     let [bf16, f32] = [Operand::Bf16, Operand::F32].map(|operand| Dot::new(vectors, isa, numerics, operand));
     let team = Team::new(threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)))?;
     let (dots, order) = (Dots { bf16, f32 }, numerics.order());
-    Ok(Box::new(Cpu { isa, vectors, dots, order, team, arena: Arena::default(), spare: Default::default() }))
+    Ok(Box::new(Cpu { isa, vectors, dots, numerics, order, team, arena: Arena::default(), spare: Default::default() }))
 }
 
 impl Cpu {

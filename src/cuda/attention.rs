@@ -9,8 +9,11 @@ use super::view::{View, optional};
 use super::wgmma::is_wgmma;
 use super::{Card, Cuda, WARP};
 use crate::Result;
-use crate::numerics::{Numerics, Operand, SPAN};
-use crate::ops::{Attention, PAGE, Pool, PoolShape};
+use crate::numerics::{CHUNK, Numerics, Operand, SPAN};
+use crate::ops::{Attention, KvSource, NormScope, PAGE, Pool, PoolShape};
+
+/// Longer heads have kernels of their own.
+const USUAL_HEAD_DIM: usize = 256;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -21,11 +24,17 @@ struct PrepareArgs {
     rotation: View,
     query_gain: Address,
     key_gain: Address,
+    row_scales: Address,
     places: Address,
+    query_stride: usize,
+    first_key: usize,
+    first_value: usize,
     heads: u32,
-    kv_heads: u32,
     head_dim: u32,
+    kv_heads: u32,
+    normalises_values: u32,
     epsilon: f32,
+    unused: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -35,6 +44,8 @@ struct AttendArgs {
     cache: View,
     partials: View,
     out: View,
+    gates: View,
+    sinks: Address,
     pieces: Address,
     pages: Address,
     heads: u32,
@@ -44,6 +55,7 @@ struct AttendArgs {
     window: u32,
     span: u32,
     scale: f32,
+    cap: f32,
 }
 
 /// One layer of a cache, with a row for each key and each value.
@@ -52,11 +64,15 @@ pub fn cache_layer(shape: PoolShape) -> View {
 }
 
 /// The kernels for prefill and for decode.
-fn kernels(card: &Card, numerics: Numerics, shape: PoolShape) -> [&'static str; 2] {
+fn kernels(card: &Card, numerics: Numerics, shape: PoolShape, has_cap: bool) -> [&'static str; 2] {
+    let is_long = shape.head_dim > USUAL_HEAD_DIM;
     match (numerics, shape.operand) {
+        (Numerics::Portable, Operand::Bf16) if is_long => ["attend_long_bf16"; 2],
+        (Numerics::Portable, Operand::F32) if is_long => ["attend_long_f32"; 2],
         (Numerics::Portable, Operand::Bf16) => ["prefill_bf16", "decode_bf16"],
         (Numerics::Portable, Operand::F32) => ["prefill_f32", "decode_f32"],
         (Numerics::Hopper | Numerics::Ampere, Operand::Bf16) => match shape.head_dim {
+            _ if is_long || has_cap => ["decode_mma_512"; 2],
             ..=64 => ["prefill_mma_64", "decode_mma_64"],
             65..=128 => ["prefill_mma_128", "decode_mma_128"],
             129.. if card.is_hopper() => ["prefill_mma_256", "decode_mma_256"],
@@ -76,12 +92,15 @@ impl Cuda {
         let layer = cache_layer(shape);
         let queries = View::dense(qkv.rows * heads, layer.cols, shape.operand);
         let partials = View::plain(layout.spans.count * layout.spans.most_rows * heads, layer.cols + 2);
-        let [queries_data, partials_data] = self.scratch([queries.bytes(), partials.bytes()])?;
+        let [queries_data, partials_data, row_scales] =
+            self.scratch([queries.bytes(), partials.bytes(), 8 * qkv.rows])?;
         let args = AttendArgs {
             queries: queries.at(queries_data),
             cache: layer.at(cache.data.get::<Buffer>().address.offset(attention.layer * layer.bytes())),
             partials: partials.at(partials_data),
             out,
+            gates: if attention.gated { qkv } else { View::default() },
+            sinks: optional(attention.sinks).data,
             pieces: Address::default(),
             pages: layout.pages,
             heads: heads as u32,
@@ -91,11 +110,13 @@ impl Cuda {
             window: attention.window.unwrap_or(usize::MAX).min(1 << 31) as u32,
             span: self.order.span as u32,
             scale: attention.score_scale(),
+            cap: attention.score_cap().unwrap_or(0.0),
         };
-        self.prepare_heads(qkv, attention, args)?;
+        self.prepare_heads(qkv, attention, args, row_scales)?;
 
-        let [prefill, decode] = kernels(&self.card, self.numerics, shape);
-        self.attend_pieces(self.wgmma_prefill(shape.head_dim).unwrap_or(prefill), layout.prefills, args)?;
+        let [prefill, decode] = kernels(&self.card, self.numerics, shape, attention.soft_cap.is_some());
+        let wgmma = self.wgmma_prefill(shape.head_dim).filter(|_| attention.soft_cap.is_none());
+        self.attend_pieces(wgmma.unwrap_or(prefill), layout.prefills, args)?;
         if !self.splits_decodes(layout, args) {
             return self.attend_pieces(decode, layout.decodes, args);
         }
@@ -113,10 +134,17 @@ impl Cuda {
         layout.spans.count > 0 && self.order.span == SPAN && !is_one_wave
     }
 
-    fn prepare_heads(&mut self, qkv: View, attention: Attention, attend: AttendArgs) -> Result<()> {
+    fn prepare_heads(
+        &mut self,
+        qkv: View,
+        attention: Attention,
+        attend: AttendArgs,
+        row_scales: Address,
+    ) -> Result<()> {
         let AttendArgs { queries, cache, heads, kv_heads, head_dim, .. } = attend;
-        // Rows of only queries have no key heads to prepare.
-        let kv_heads = if attention.batch.only_queries { 0 } else { kv_heads };
+        let columns = attention.columns(kv_heads as usize, head_dim as usize);
+        let scope = attention.norms.map(|norms| norms.scope);
+        let kv_heads = if attention.source == KvSource::Cache { 0 } else { kv_heads };
         let args = PrepareArgs {
             qkv,
             queries,
@@ -124,20 +152,30 @@ impl Cuda {
             rotation: optional(attention.rotation),
             query_gain: optional(attention.norms.map(|norms| norms.query)).data,
             key_gain: optional(attention.norms.map(|norms| norms.key)).data,
+            row_scales: if scope == Some(NormScope::Row) { row_scales } else { Address::default() },
             places: attention.batch.layout().places,
+            query_stride: columns.query_stride,
+            first_key: columns.keys.start,
+            first_value: columns.values.start,
             heads,
             kv_heads,
             head_dim,
+            normalises_values: u32::from(scope == Some(NormScope::HeadAndValue)),
             epsilon: attention.norms.map_or(0.0, |norms| norms.epsilon),
+            unused: 0,
         };
-        let threads = self.kernel("prepare_heads")?.threads;
+        if scope == Some(NormScope::Row) {
+            self.launch("scale_rows", 2 * qkv.rows, columns.queries.len().div_ceil(CHUNK) * WARP, args)?;
+        }
+        let kernel = if head_dim as usize > USUAL_HEAD_DIM { "prepare_long_heads" } else { "prepare_heads" };
+        let threads = self.kernel(kernel)?.threads;
         let blocks = (qkv.rows * (heads + kv_heads) as usize * WARP).div_ceil(threads);
         let layout = attention.batch.layout();
-        if self.candidates.has(Candidate::WarmCache) && layout.prefills.count == 0 {
+        if self.candidates.has(Candidate::WarmCache) && layout.prefills.count == 0 && kernel == "prepare_heads" {
             let pieces = if self.splits_decodes(layout, attend) { layout.spans } else { layout.decodes };
             return self.prepare_and_prefetch((args, blocks), attend, pieces);
         }
-        self.launch("prepare_heads", blocks, threads, args)
+        self.launch(kernel, blocks, threads, args)
     }
 
     fn attend_pieces(&mut self, kernel: &'static str, pieces: Pieces, args: AttendArgs) -> Result<()> {

@@ -158,15 +158,27 @@ impl Device {
 
     /// Replaces what `batch` holds, reusing its memory. Pages past a sequence's end are ignored.
     pub fn set_batch(&mut self, batch: &mut Batch, sequences: Vec<Sequence>) -> Result<()> {
-        self.load_batch(batch, sequences, false)
+        self.load_batch(batch, sequences, false, None)
+    }
+
+    /// The same for attention with a window of at most `window`. A page that lies wholly behind the window of a
+    /// sequence's first row is never read, so its entry may name any page of the cache.
+    pub fn set_windowed_batch(&mut self, batch: &mut Batch, sequences: Vec<Sequence>, window: usize) -> Result<()> {
+        self.load_batch(batch, sequences, false, Some(window))
     }
 
     /// The same for rows that hold only queries. They write no page, so their sequences may share any.
     pub(super) fn set_query_batch(&mut self, batch: &mut Batch, sequences: Vec<Sequence>) -> Result<()> {
-        self.load_batch(batch, sequences, true)
+        self.load_batch(batch, sequences, true, None)
     }
 
-    fn load_batch(&mut self, batch: &mut Batch, mut sequences: Vec<Sequence>, only_queries: bool) -> Result<()> {
+    fn load_batch(
+        &mut self,
+        batch: &mut Batch,
+        mut sequences: Vec<Sequence>,
+        read_only: bool,
+        window: Option<usize>,
+    ) -> Result<()> {
         let check = self.check("set_batch");
         for sequence in &mut sequences {
             let (end, pages) = (sequence.start.saturating_add(sequence.rows), sequence.pages.len());
@@ -176,13 +188,13 @@ impl Device {
             sequence.pages.truncate(end.div_ceil(PAGE));
         }
         // Threads write pages side by side, and a result must not depend on the order of the sequences.
-        let shared = if only_queries { None } else { written_and_shared_page(&sequences) };
+        let shared = if read_only { None } else { written_and_shared_page(&sequences, window) };
         check.that(shared.is_none(), || format!("page {} is written and also used elsewhere", shared.unwrap_or(0)))?;
 
         let pages = sequences.iter().flat_map(|sequence| &sequence.pages).max().map_or(0, |&page| page as usize + 1);
         let rows = sequences.iter().map(|sequence| sequence.rows).sum();
         let data = batch.data.take().filter(|_| batch.device == self.id);
-        *batch = Batch { sequences, rows, pages, only_queries, data, device: 0 };
+        *batch = Batch { sequences, rows, pages, read_only, window, data, device: 0 };
         self.backend().load_batch(batch)?;
         batch.device = self.id;
         Ok(())
@@ -193,11 +205,12 @@ impl Device {
     }
 }
 
-fn written_and_shared_page(sequences: &[Sequence]) -> Option<u32> {
+fn written_and_shared_page(sequences: &[Sequence], window: Option<usize>) -> Option<u32> {
     let mut written: Vec<u32> =
         sequences.iter().flat_map(|sequence| &sequence.pages[sequence.start / PAGE..]).copied().collect();
     written.sort_unstable();
-    let mut only_read = sequences.iter().flat_map(|sequence| &sequence.pages[..sequence.start / PAGE]);
+    let first_seen = |start: usize| window.map_or(0, |window| (start + 1).saturating_sub(window.max(1)));
+    let mut only_read = sequences.iter().flat_map(|s| &s.pages[first_seen(s.start) / PAGE..s.start / PAGE]);
     let written_twice = written.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| &pair[0]);
     written_twice.or_else(|| only_read.find(|page| written.binary_search(page).is_ok())).copied()
 }

@@ -4,6 +4,7 @@
 //! of each for data in host memory.
 
 pub mod arrays;
+mod attention;
 pub mod cases;
 mod check;
 #[cfg_attr(not(feature = "engine"), expect(dead_code, reason = "only `bench` multiplies with it"))]

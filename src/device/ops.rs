@@ -3,8 +3,8 @@
 use super::Device;
 use crate::Result;
 use crate::ops::{
-    Attention, Epilogue, Experts, Format, Indices, KvCache, KvShape, MAX_VOCABULARY, Norm, Outcome, Pick, Readout,
-    Reduction, Shape, Softmax, Tensor, Weights,
+    Epilogue, Experts, Format, Indices, MAX_VOCABULARY, Norm, Outcome, Pick, Readout, Reduction, Shape, Softmax,
+    Tensor, Weights,
 };
 
 impl Device {
@@ -132,46 +132,6 @@ impl Device {
         scales.map_or(Ok(()), |scales| check.beside(x.shape, "the experts' scales", scales, Shape::new(1, count)))?;
         let shape = Shape::new(rows, down.outputs());
         if check.plain_output(x.shape, out, shape)? { self.backend().experts(x, experts, out) } else { Ok(()) }
-    }
-
-    /// Adds each row's key and value to `cache`, and attends over its sequence up to its own position.
-    ///
-    /// A row of `qkv` is the query heads, then the key heads, then the value heads. `out` gets the query heads'
-    /// results and may have any format. A key or value that isn't finite gives NaN in the rows that see it, and
-    /// touches no other.
-    pub fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut KvCache, out: &mut Tensor) -> Result<()> {
-        let check = self.check("attend");
-        let Attention { batch, layer, heads, scale, window, norms, rotation } = attention;
-        let (layers, pages) = (cache.shape.layers.len(), cache.shape.pages);
-        check.owned("the cache", cache.device)?;
-        check.owned("the batch", batch.device)?;
-        check.plain("the input", qkv)?;
-        check.that(layer < layers, || format!("layer {layer} is outside a cache of {layers} layers"))?;
-        let KvShape { kv_heads, head_dim, .. } = cache.shape.layers[layer];
-        check.that(batch.pages <= pages, || format!("page {} is outside a cache of {pages} pages", batch.pages - 1))?;
-        check.that(heads > 0 && heads.is_multiple_of(kv_heads), || {
-            format!("{heads} query heads can't share {kv_heads} key heads equally")
-        })?;
-        let new_heads = if batch.only_queries { 0 } else { 2 * kv_heads };
-        let expected = Shape::new(batch.rows, heads.saturating_add(new_heads).saturating_mul(head_dim));
-        check.that(qkv.shape == expected, || format!("this batch's input must be {expected}, not {}", qkv.shape))?;
-        check.that(scale > 0.0 && attention.score_scale().is_normal(), || {
-            format!("the scale {scale} is out of range")
-        })?;
-        check.that(window != Some(0), || "the window must hold at least one position".into())?;
-        for gain in norms.iter().flat_map(|norms| [norms.query, norms.key]) {
-            check.beside(qkv.shape, "a head's gain", gain, Shape::new(1, head_dim))?;
-        }
-        if let Some(rotation) = rotation {
-            check.beside(qkv.shape, "the rotation", rotation, Shape::new(batch.rows, head_dim))?;
-            check.that(head_dim.is_multiple_of(2), || format!("RoPE needs an even head, not {head_dim} elements"))?;
-        }
-        let shape = Shape::new(batch.rows, heads * head_dim);
-        if !check.output(qkv.shape, out, shape)? {
-            return Ok(());
-        }
-        let (pool, layer) = cache.places[layer];
-        self.backend().attend(qkv, Attention { layer, ..attention }, &mut cache.pools[pool], out)
     }
 
     /// Picks a token from each row of `logits` as its readout says. A row that holds NaN or +inf, or has every token

@@ -6,7 +6,7 @@ use super::inputs::Inputs;
 use super::load::Packed;
 use super::program::{Action, Attend, BufferId, Instruction, Phase};
 use super::{Control, Probe, Probed};
-use crate::ops::{Attention, Epilogue, Experts, HeadNorms, KvCache, Norm, Tensor};
+use crate::ops::{Attention, Epilogue, Experts, HeadNorms, KvCache, Norm, NormScope, Tensor};
 use crate::{Device, Result};
 
 /// What the instructions of one step work with.
@@ -90,10 +90,11 @@ impl Pass<'_> {
                     query: &vectors[query],
                     key: &vectors[key],
                     epsilon,
+                    scope: NormScope::Head,
                 });
                 let rotation = rope.map(|rope| &inputs.rotations[rope].of_rows);
                 let attention =
-                    Attention { batch: &inputs.batch, layer: cache_layer, heads, scale, window, norms, rotation };
+                    Attention { window, norms, rotation, ..Attention::new(&inputs.batch, cache_layer, heads, scale) };
                 device.attend(qkv, attention, cache, out)
             }
             Action::Experts { input, router, gate_up, down, top_k, normalise } => {

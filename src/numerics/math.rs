@@ -89,6 +89,12 @@ pub(crate) fn attention_weight(t: f32, operand: Operand) -> f32 {
     }
 }
 
+/// What a sink adds to the total of attention weights that are scaled by 2^-max.
+#[inline]
+pub(crate) fn sink_weight(sink: f32, max: f32) -> f32 {
+    exp((sink * LOG2_E - max) * LN_2)
+}
+
 /// cap * tanh(x / cap), to about an ulp of `cap`.
 #[inline]
 pub fn soft_cap(x: f32, cap: f32) -> f32 {

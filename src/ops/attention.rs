@@ -1,5 +1,8 @@
 //! The arguments of paged grouped-query attention.
 
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
 use super::{Opaque, Tensor};
 
 /// One sequence's share of a batch: consecutive rows at consecutive positions.
@@ -28,22 +31,50 @@ pub struct Batch {
     pub(crate) rows: usize,
     /// One more than the highest page number.
     pub(crate) pages: usize,
-    /// Whether its rows hold queries alone, whose keys and values are in the cache already. It then writes no page.
-    pub(crate) only_queries: bool,
+    /// Whether its sequences may share any page, so that no op may write one.
+    pub(crate) read_only: bool,
+    /// The widest window that an op may have, if the pages behind that are no longer the sequences' own.
+    pub(crate) window: Option<usize>,
     /// The back end's own form of the batch, if it needs one. It is kept from one filling to the next.
     pub(crate) data: Option<Opaque>,
     pub(crate) device: u64,
 }
 
-/// RMSNorm over each query head and each key head, before RoPE.
+/// RMSNorm of queries and keys, before RoPE.
 #[derive(Clone, Copy)]
 pub struct HeadNorms<'a> {
-    /// The gains of a query head, `[1 x head_dim]`.
+    /// The queries' gains, as one row.
     pub query: &'a Tensor<'a>,
-    /// The gains of a key head, `[1 x head_dim]`.
+    /// The keys' gains, as one row. They are not read if the keys come from the cache.
     pub key: &'a Tensor<'a>,
     /// Added to the mean square.
     pub epsilon: f32,
+    /// What is normalised together.
+    pub scope: NormScope,
+}
+
+/// The vectors that [`HeadNorms`] normalises.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum NormScope {
+    /// Each query head and each key head. The gains are as long as a head.
+    #[default]
+    Head,
+    /// The same, and each value head too, with no gain.
+    HeadAndValue,
+    /// All the query heads of a row as one vector, and all its key heads as another. The gains are as long as those.
+    Row,
+}
+
+/// Where the keys and values of a batch's own positions come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum KvSource {
+    /// A row holds its query heads, then its key heads, then its value heads.
+    #[default]
+    KeysAndValues,
+    /// A row holds its query heads, then its key heads. A value is its key, before the key's norm and RoPE.
+    Keys,
+    /// A row holds only its query heads. An earlier op has put the keys and values in the cache.
+    Cache,
 }
 
 /// One layer's causal attention over a batch.
@@ -61,14 +92,68 @@ pub struct Attention<'a> {
     pub window: Option<usize>,
     /// Normalisation of queries and keys.
     pub norms: Option<HeadNorms<'a>>,
-    /// RoPE for queries and keys, in the form that [`Device::rope`](crate::Device::rope) takes.
+    /// RoPE for queries and keys, in the form that [`Device::rope`](crate::Device::rope) takes. If it is narrower than
+    /// a head, it rotates only that many of the head's first elements.
     pub rotation: Option<&'a Tensor<'a>>,
+    /// If set, each score becomes `cap * tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
+    /// For each query head, the score of one more key, whose value is zero. It is `[1 x heads]`.
+    pub sinks: Option<&'a Tensor<'a>>,
+    /// Whether each query head of a row is followed by as many gates, whose sigmoids multiply its output.
+    pub gated: bool,
+    /// What a row holds after its queries.
+    pub source: KvSource,
 }
 
-impl Attention<'_> {
+/// The columns of a row that hold each kind of head.
+pub(crate) struct Columns {
+    /// With their gates.
+    pub queries: Range<usize>,
+    /// From one query head to the next.
+    pub query_stride: usize,
+    pub keys: Range<usize>,
+    /// The last to end.
+    pub values: Range<usize>,
+}
+
+impl<'a> Attention<'a> {
+    /// Attention with no option set.
+    pub fn new(batch: &'a Batch, layer: usize, heads: usize, scale: f32) -> Self {
+        Self {
+            batch,
+            layer,
+            heads,
+            scale,
+            window: None,
+            norms: None,
+            rotation: None,
+            soft_cap: None,
+            sinks: None,
+            gated: false,
+            source: KvSource::KeysAndValues,
+        }
+    }
+
+    pub(crate) fn columns(&self, kv_heads: usize, head_dim: usize) -> Columns {
+        let query_stride = if self.gated { 2 * head_dim } else { head_dim };
+        let after = |start: usize| start..start.saturating_add(kv_heads * head_dim);
+        let end = self.heads.saturating_mul(query_stride);
+        let (keys, values) = match self.source {
+            KvSource::KeysAndValues => (after(end), after(after(end).end)),
+            KvSource::Keys => (after(end), after(end)),
+            KvSource::Cache => (end..end, end..end),
+        };
+        Columns { queries: 0..end, query_stride, keys, values }
+    }
+
     /// The factor that turns a dot product into a score in base 2.
     pub(crate) fn score_scale(&self) -> f32 {
-        self.scale * std::f32::consts::LOG2_E
+        self.scale * LOG2_E
+    }
+
+    /// The soft cap on scores in base 2.
+    pub(crate) fn score_cap(&self) -> Option<f32> {
+        self.soft_cap.map(|cap| cap * LOG2_E)
     }
 
     /// The first position that a row at `position` sees.

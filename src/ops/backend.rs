@@ -253,7 +253,7 @@ pub(crate) trait Backend: Send {
     fn matmul_strided(&mut self, x: &Tensor, weights: &Strided, bias: Option<&Tensor>, out: &mut Tensor) -> Result<()>;
     /// `x` has the weights' input format.
     fn experts(&mut self, x: &Tensor, experts: Experts, out: &mut Tensor) -> Result<()>;
-    /// `out` may have any format. If the batch has `only_queries`, so has `qkv`. The layer is the pool's.
+    /// `out` may have any format. The layer is the pool's.
     fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut Pool, out: &mut Tensor) -> Result<()>;
     /// `out` may have any format.
     fn delta_net(&mut self, x: &Tensor, op: DeltaNet, states: &mut Tensor, out: &mut Tensor) -> Result<()>;

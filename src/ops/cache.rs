@@ -6,7 +6,7 @@ use crate::numerics::Operand;
 /// Positions in one page of the cache. The bits don't depend on it.
 pub const PAGE: usize = 16;
 /// The largest head that the kernels take.
-pub const MAX_HEAD_DIM: usize = 256;
+pub const MAX_HEAD_DIM: usize = 512;
 
 /// One layer's keys and values at one position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -13,7 +13,8 @@ pub(crate) mod strided;
 mod tensor;
 mod weights;
 
-pub use attention::{Attention, Batch, HeadNorms, Sequence};
+pub(crate) use attention::Columns;
+pub use attention::{Attention, Batch, HeadNorms, KvSource, NormScope, Sequence};
 pub(crate) use backend::{Backend, Opaque, Reading, Repeated};
 pub use backend::{Epilogue, Experts, Norm, Reduction, Softmax};
 pub use blocks::BlockType;

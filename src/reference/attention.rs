@@ -3,8 +3,30 @@
 use std::ops::Range;
 
 use super::{dot, sum};
-use crate::numerics::math::{attention_weight, power_of_two};
+use crate::numerics::math::{attention_weight, power_of_two, sink_weight, soft_cap};
 use crate::numerics::{CANONICAL_NAN, Numerics, Operand, Order, TILE, canonical};
+
+/// How one query head's dots become scores, which are in base 2.
+#[derive(Clone, Copy, Debug)]
+pub struct Scoring {
+    /// The usual scale times log2(e).
+    pub scale: f32,
+    /// The soft cap times log2(e).
+    pub cap: Option<f32>,
+    /// The head's sink, as the model has it.
+    pub sink: Option<f32>,
+}
+
+impl Scoring {
+    /// With no cap and no sink.
+    pub fn new(scale: f32) -> Self {
+        Self { scale, cap: None, sink: None }
+    }
+
+    fn score(self, dot: f32) -> f32 {
+        self.cap.map_or(dot * self.scale, |cap| soft_cap(dot * self.scale, cap))
+    }
+}
 
 /// A softmax over some of the keys, scaled by 2^-max and not yet divided by its total.
 struct Partial {
@@ -33,13 +55,12 @@ impl Partial {
 
 /// The output of one query head over the positions `visible`, where `cached(position)` is a key and its value.
 ///
-/// All three hold operands. `score_scale` is the usual scale times log2(e), for scores are in base 2. A key or value
-/// that isn't finite makes the whole output NaN.
+/// All three hold operands. A key or value that isn't finite makes the whole output NaN.
 pub fn attend<'a>(
     query: &[f32],
     cached: impl Fn(usize) -> (&'a [f32], &'a [f32]),
     visible: Range<usize>,
-    score_scale: f32,
+    scoring: Scoring,
     (numerics, operand, order): (Numerics, Operand, Order),
 ) -> Vec<f32> {
     if visible.clone().map(&cached).any(|(key, value)| key.iter().chain(value).any(|x| !x.is_finite())) {
@@ -51,7 +72,7 @@ pub fn attend<'a>(
     let tile = |start: usize, max_so_far: f32| {
         let slots: Vec<_> = (start..start + TILE).map(|at| visible.contains(&at).then(|| cached(at))).collect();
         let score =
-            |slot: &Option<(&[f32], _)>| slot.map_or(f32::NEG_INFINITY, |(key, _)| dot(query, key) * score_scale);
+            |slot: &Option<(&[f32], _)>| slot.map_or(f32::NEG_INFINITY, |(key, _)| scoring.score(dot(query, key)));
         let scores: Vec<f32> = slots.iter().map(score).collect();
         let max = scores.iter().fold(max_so_far, |max, score| max.max(score.ceil()));
         let weights: Vec<f32> = scores.iter().map(|score| attention_weight(score - max, operand)).collect();
@@ -67,8 +88,9 @@ pub fn attend<'a>(
         }
         all.merge(&span);
     }
+    let total = scoring.sink.map_or(all.total, |sink| all.total + sink_weight(sink, all.max));
     // Adding 0 turns -0 into +0, so a kernel may also run tiles and spans that are wholly masked.
-    all.output.iter().map(|x| canonical(x / all.total + 0.0)).collect()
+    all.output.iter().map(|x| canonical(x / total + 0.0)).collect()
 }
 
 /// Cuts a range at the multiples of `size`.

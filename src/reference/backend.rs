@@ -1,12 +1,11 @@
 //! The reference as a back end. It shows each fused op as a composition of the row functions.
 
-use std::collections::HashMap;
-
 use super::arrays::{read_row, write_row};
 use super::integer::IntegerRow;
+use super::paged::{self, Cache};
 use crate::Result;
 use crate::numerics::integer::{Grouping, Quantised};
-use crate::numerics::{CANONICAL_NAN, Numerics, Order};
+use crate::numerics::{Numerics, Order};
 use crate::ops::strided::{KeysAndValues, PageSource, Strided};
 use crate::ops::{
     Attention, Backend, Data, DeltaNet, Epilogue, Experts, Format, Indices, Norm, Opaque, Outcome, PAGE, Pool,
@@ -28,9 +27,6 @@ enum Row {
     Floats(Vec<f32>),
     Integers(IntegerRow, Grouping),
 }
-
-/// (layer, page, slot) to the keys and the values of all heads.
-type Cache = HashMap<(usize, u32, usize), (Vec<f32>, Vec<f32>)>;
 
 impl Reference {
     pub fn new(numerics: Numerics) -> Self {
@@ -242,39 +238,10 @@ impl Backend for Reference {
     }
 
     fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut Pool, out: &mut Tensor) -> Result<()> {
-        let PoolShape { kv_heads, head_dim, operand, .. } = cache.shape;
-        let cache: &mut Cache = cache.data.get_mut();
-        let round = |x: &[f32]| x.iter().map(|&x| operand.round(x)).collect::<Vec<f32>>();
-        let prepare = |row: usize, head: &[f32], gain: Option<(&Tensor, f32)>| {
-            let head = gain.map_or(head.to_vec(), |(gain, epsilon)| super::rms_norm(head, gain.row(0), epsilon));
-            round(&attention.rotation.map_or(head.clone(), |rotation| super::rope(&head, rotation.row(row))))
-        };
-        let query_gain = attention.norms.map(|norms| (norms.query, norms.epsilon));
-        let key_gain = attention.norms.map(|norms| (norms.key, norms.epsilon));
-        let unwritten = vec![CANONICAL_NAN; kv_heads * head_dim];
         let mut places = attention.batch.sequences.iter().flat_map(|s| (s.start..s.end()).map(move |at| (s, at)));
-
         store(out, |row| {
-            let (sequence, position) = places.next().expect("the batch has a place for each row");
-            let slot = |position: usize| (attention.layer, sequence.pages[position / PAGE], position % PAGE);
-            let (queries, rest) = qkv.row(row).split_at(attention.heads * head_dim);
-            if !attention.batch.only_queries {
-                let (keys, values) = rest.split_at(kv_heads * head_dim);
-                let keys = keys.chunks(head_dim).flat_map(|key| prepare(row, key, key_gain)).collect();
-                cache.insert(slot(position), (keys, round(values)));
-            }
-
-            let attend = |(head, query): (usize, &[f32])| {
-                let start = head / (attention.heads / kv_heads) * head_dim;
-                let cached = |position: usize| {
-                    let (keys, values) = cache.get(&slot(position)).map_or((&unwritten, &unwritten), |(k, v)| (k, v));
-                    (&keys[start..][..head_dim], &values[start..][..head_dim])
-                };
-                let visible = attention.first_visible(position)..position + 1;
-                let arithmetic = (self.numerics, operand, self.order);
-                super::attend(&prepare(row, query, query_gain), cached, visible, attention.score_scale(), arithmetic)
-            };
-            queries.chunks(head_dim).enumerate().flat_map(attend).collect()
+            let place = places.next().expect("the batch has a place for each row");
+            paged::attend_row((qkv, row), place, attention, cache, (self.numerics, self.order))
         })
     }
 

@@ -11,6 +11,7 @@ mod experts;
 mod integer;
 mod matmul;
 mod norm;
+mod paged;
 mod reduce;
 mod rescale;
 mod rope;
@@ -18,7 +19,7 @@ pub(crate) mod sample;
 mod softmax;
 
 pub use activation::{gelu, glu, swiglu};
-pub use attention::attend;
+pub use attention::{Scoring, attend};
 pub(crate) use backend::Reference;
 pub use experts::route;
 pub use matmul::dot;

@@ -149,7 +149,7 @@ fn attention_is_accurate() {
             let weights = softmax(&visible.clone().map(score).collect::<Vec<_>>());
             let mix = |i: usize| visible.clone().zip(&weights).map(|(at, w)| w * f64::from(cached(at).1[i])).sum();
             let (scale, arithmetic) = (0.5 * std::f32::consts::LOG2_E, (numerics, operand, numerics.order()));
-            let ours = reference::attend(&query, cached, visible.clone(), scale, arithmetic);
+            let ours = reference::attend(&query, cached, visible.clone(), reference::Scoring::new(scale), arithmetic);
             // A bf16 weight is off by up to 2^-8.
             assert_near(&ours, (0..DIM).map(mix), if operand == Operand::F32 { 3e-6 } else { 4e-3 });
         }

@@ -78,7 +78,13 @@ fn masked_attention_is_the_reference_s_from_the_first_key_that_is_shown() {
     let attend = |(row, query): (usize, &[f32])| {
         let Some(position) = (row % LENGTH).checked_sub(PADDING) else { return vec![0.0; HEAD] };
         let cached = |at: usize| (&k[(PADDING + at) * HEAD..][..HEAD], &v[(PADDING + at) * HEAD..][..HEAD]);
-        reference::attend(query, cached, 0..position + 1, 0.3 * LOG2_E, (PORTABLE, Operand::F32, PORTABLE.order()))
+        reference::attend(
+            query,
+            cached,
+            0..position + 1,
+            reference::Scoring::new(0.3 * LOG2_E),
+            (PORTABLE, Operand::F32, PORTABLE.order()),
+        )
     };
     let expected: Vec<f32> = q.chunks(HEAD).enumerate().flat_map(attend).collect();
 

@@ -175,15 +175,7 @@ fn layers_of_different_shapes_in_one_cache_give_the_bits_of_a_cache_each() {
                 let qkv = device.tensor(&random.normal(input.elements()), input).unwrap();
                 let [shared, own] = [(&mut together, index), (&mut apart[index], 0)].map(|(cache, layer)| {
                     let mut out = device.zeros(Shape::new(rows, 2 * head_dim), Format::Plain).unwrap();
-                    let attention = Attention {
-                        batch: &batch,
-                        layer,
-                        heads: 2,
-                        scale: 0.3,
-                        window: None,
-                        norms: None,
-                        rotation: None,
-                    };
+                    let attention = Attention::new(&batch, layer, 2, 0.3);
                     device.attend(&qkv, attention, cache, &mut out).unwrap();
                     bits(&device.to_vec(&out).unwrap())
                 });

@@ -85,7 +85,7 @@ fn a_batch_cannot_reach_outside_its_own_pages() {
     device.set_batch(batch, vec![sequence(16, 1, &[0, 1]), sequence(16, 1, &[0, 2])]).unwrap();
     let shape = CacheShape { pages: 2, layers: vec![KvShape { kv_heads: 1, head_dim: 2, operand: Operand::F32 }] };
     let [qkv, mut out] = [6, 2].map(|cols| device.zeros(Shape::new(2, cols), Format::Plain).unwrap());
-    let attention = Attention { batch, layer: 0, heads: 1, scale: 1.0, window: None, norms: None, rotation: None };
+    let attention = Attention::new(batch, 0, 1, 1.0);
     let mut cache = device.kv_cache(shape).unwrap();
     assert_says(device.attend(&qkv, attention, &mut cache, &mut out), &["attend", "page 2", "2 pages"]);
 }

@@ -81,8 +81,7 @@ fn attend(device: &mut Device, cache: &mut KvCache, start: usize, qkv: &[f32]) -
     device.set_batch(&mut batch, vec![Sequence { start, rows, pages: (0..8).collect() }]).unwrap();
     let qkv = device.tensor(qkv, Shape::new(rows, 3 * DIM)).unwrap();
     let mut out = device.zeros(Shape::new(rows, DIM), Format::Plain).unwrap();
-    let attention =
-        Attention { batch: &batch, layer: 0, heads: 1, scale: 0.25, window: None, norms: None, rotation: None };
+    let attention = Attention::new(&batch, 0, 1, 0.25);
     device.attend(&qkv, attention, cache, &mut out).unwrap();
     device.to_vec(&out).unwrap()
 }

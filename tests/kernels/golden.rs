@@ -20,7 +20,15 @@ fn dots_and_attention(numerics: Numerics, operand: Operand) -> [String; 2] {
     let dots: Vec<f32> =
         (1..100).map(|n| reference::dot(&x[..37 * n], &w[..37 * n], numerics, numerics.order())).collect();
     let cached = |position: usize| (&x[position * DIM..][..DIM], &w[position * DIM..][..DIM]);
-    let attend = |visible| reference::attend(&w[..DIM], cached, visible, 0.3, (numerics, operand, numerics.order()));
+    let attend = |visible| {
+        reference::attend(
+            &w[..DIM],
+            cached,
+            visible,
+            reference::Scoring::new(0.3),
+            (numerics, operand, numerics.order()),
+        )
+    };
     [digest(&dots), digest(&[0..70, 0..1700, 300..1500].map(attend).concat())]
 }
 

@@ -113,7 +113,7 @@ fn an_unsupported_config_is_refused_by_name() {
         (json!({"logit_scale": 0.5}), &["logit_scale"]),
         (json!({"sliding_window": 8}), &["sliding_window"]),
         (json!({"layer_types": ["full_attention", "linear_attention"]}), &["linear_attention"]),
-        (json!({"head_dim": 512}), &["512", "256"]),
+        (json!({"head_dim": 1024}), &["1024", "512"]),
         (json!({"num_attention_heads": 0}), &["num_attention_heads"]),
         (json!({"num_key_value_heads": 4}), &["4 key heads"]),
         (json!({"hidden_size": "wide"}), &["hidden_size"]),

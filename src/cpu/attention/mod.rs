@@ -4,12 +4,14 @@
 //! tile of the cache once. When units are too few for the threads, each span of a unit is a task of its own.
 
 mod cache;
+mod heads;
 mod stored;
 mod tiles;
 
 use std::ops::Range;
 
 pub(super) use cache::Cache;
+use heads::Head;
 pub(super) use stored::store_pages;
 use tiles::Partials;
 
@@ -17,11 +19,10 @@ use super::Cpu;
 use super::dot::Dot;
 use super::isa::{Vectors, vectorize};
 use super::layout::Sink;
-use super::memory::{Purpose, prefetch, with_scratch};
-use super::norm::inverse_rms;
-use super::rope::rotate;
+use super::memory::with_scratch;
 use super::simd::*;
-use crate::ops::{Attention, PAGE, Pool, PoolShape, Sequence, Tensor};
+use crate::numerics::Accumulation;
+use crate::ops::{Attention, Columns, KvSource, PAGE, Pool, PoolShape, Sequence, Tensor};
 
 /// Queries in a unit, unless one row alone has more.
 const UNIT_QUERIES: usize = 48;
@@ -30,7 +31,12 @@ const UNIT_QUERIES: usize = 48;
 struct AttentionCall<'a> {
     vectors: Vectors,
     dot: &'a Dot,
+    /// Whether each segment of a long head is a chain of its own.
+    has_segments: bool,
     qkv: &'a Tensor<'a>,
+    columns: Columns,
+    /// The inverse RMS of each row's queries and of its keys, if those are normalised whole.
+    row_scales: Vec<[f32; 2]>,
     attention: Attention<'a>,
     cache: &'a Cache,
     shape: PoolShape,
@@ -53,10 +59,15 @@ struct Unit<'a> {
 impl Cpu {
     pub(super) fn attention(&mut self, qkv: &Tensor, attention: Attention, cache: &mut Pool, out: &mut Tensor) {
         let (shape, out) = (cache.shape, self.sink(out));
+        let columns = attention.columns(shape.kv_heads, shape.head_dim);
+        let row_scales = self.row_scales(qkv, attention, &columns);
         let call = AttentionCall {
             vectors: self.vectors,
             dot: self.dots.of(shape.operand),
+            has_segments: self.numerics.accumulation() == Accumulation::Fma,
             qkv,
+            columns,
+            row_scales,
             attention,
             cache: cache.data.get(),
             shape,
@@ -123,56 +134,19 @@ impl<'a> AttentionCall<'a> {
         unit.positions.len() * self.group
     }
 
-    /// Starts to fetch some heads of some of a unit's positions. Another core may have written them, far apart.
-    fn prefetch_heads(&self, unit: &Unit, positions: Range<usize>, heads: Range<usize>) {
-        let cols = heads.start * self.shape.head_dim..heads.end * self.shape.head_dim;
-        for position in positions {
-            let row = self.qkv.row(unit.first_row + position - unit.positions.start);
-            row[cols.clone()].iter().step_by(WIDTH).for_each(|line| prefetch(line, Purpose::Soon));
-        }
-    }
-
-    /// Copies head number `head` of a row into `out`, with zeros after it.
-    #[inline(always)]
-    fn load_head<S: Simd>(&self, simd: S, row: usize, head: usize, out: &mut [f32]) {
-        let values = &self.qkv.row(row)[head * self.shape.head_dim..][..self.shape.head_dim];
-        for start in (0..self.width).step_by(WIDTH) {
-            store(load(simd, values, start, 0.0), out, start);
-        }
-    }
-
-    /// A query or key head after its norm and rotation.
-    #[inline(always)]
-    fn prepare_head<S: Simd>(&self, simd: S, row: usize, head: usize, out: &mut [f32]) {
-        self.load_head(simd, row, head, out);
-        let out = &mut out[..self.shape.head_dim];
-        if let Some(norms) = self.attention.norms {
-            let gain = if head < self.attention.heads { norms.query } else { norms.key }.row(0);
-            let scale = inverse_rms(simd, out, 0.0, norms.epsilon);
-            for start in (0..out.len()).step_by(WIDTH) {
-                store(load(simd, out, start, 0.0) * scale * load(simd, gain, start, 0.0), out, start);
-            }
-        }
-        if let Some(rotation) = self.attention.rotation {
-            rotate(simd, out, rotation.row(row));
-        }
-    }
-
-    /// Stores the keys and values of some of a unit's positions, whose pages no other task may be using. Rows of
-    /// only queries have none.
+    /// Stores the keys and values of some of a unit's positions, whose pages no other task may be using.
     fn write_cache(&self, unit: &Unit, positions: Range<usize>, scratch: &mut [f32]) {
-        if self.attention.batch.only_queries {
+        if self.attention.source == KvSource::Cache {
             return;
         }
         let (key, value) = scratch[..2 * self.width].split_at_mut(self.width);
-        let head = self.attention.heads + unit.kv_head;
-        for head in [head, head + self.shape.kv_heads] {
-            self.prefetch_heads(unit, positions.clone(), head..head + 1);
+        for head in [Head::Key, Head::Value] {
+            self.prefetch_heads(unit, positions.clone(), head, unit.kv_head..unit.kv_head + 1);
         }
         vectorize!(self.vectors, simd => for position in positions {
             let row = unit.first_row + position - unit.positions.start;
-            self.prepare_head(simd, row, head, key);
-            self.load_head(simd, row, head + self.shape.kv_heads, value);
+            self.prepare_head(simd, row, (Head::Key, unit.kv_head), key);
+            self.prepare_head(simd, row, (Head::Value, unit.kv_head), value);
             let keys = self.cache.keys(unit.sequence.pages[position / PAGE], self.attention.layer, unit.kv_head);
             // SAFETY: `Device` has checked that the page is in the cache and that no other sequence has it.
             unsafe { self.cache.write(simd, keys, position % PAGE, key, value) };
@@ -189,7 +163,7 @@ impl<'a> AttentionCall<'a> {
                 self.run_span(unit, index, workspace, &mut span);
                 all.merge(self.vectors, &span);
             }
-            self.write_output(unit, &all, out);
+            self.write_output(unit, &mut all, out);
         });
     }
 
@@ -207,17 +181,6 @@ impl<'a> AttentionCall<'a> {
         for mut span in spans {
             all.merge(self.vectors, &Partials::new(&mut span, self.queries(unit)));
         }
-        self.write_output(unit, &all, out);
-    }
-
-    fn write_output(&self, unit: &Unit, all: &Partials, out: Sink) {
-        let head_dim = self.shape.head_dim;
-        vectorize!(self.vectors, simd => for (query, output) in all.outputs.chunks_exact(self.width).enumerate() {
-            let row = unit.first_row + query / self.group;
-            let first = (unit.kv_head * self.group + query % self.group) * head_dim;
-            let total = all.totals[query];
-            // SAFETY: only this unit has these heads of the row.
-            unsafe { out.store_row(row, first..first + head_dim, #[inline(always)] |i| load(simd, output, i, 0.0) / total + 0.0) };
-        });
+        self.write_output(unit, &mut all, out);
     }
 }

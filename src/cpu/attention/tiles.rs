@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::heads::Head;
 use super::{AttentionCall, Unit};
 use crate::cpu::dot::{Finish, Product, Strip, depth};
 use crate::cpu::isa::{Vectors, vectorize};
@@ -16,14 +17,14 @@ const PAGES: usize = TILE / PAGE;
 /// Queries that go through a tile together. Their maxima and totals fill one vector each.
 const QUERIES: usize = WIDTH;
 
-const _: () = assert!(MAX_HEAD_DIM <= SEGMENT, "a score is one chain");
+const _: () = assert!(2 * MAX_HEAD_DIM <= QUERIES * TILE, "the scores have room for a key and its value");
 
 /// For each query, a softmax over some of the keys, scaled by 2^-max and not yet divided by its total.
 pub(super) struct Partials<'a> {
     queries: usize,
     pub outputs: &'a mut [f32],
     pub totals: &'a mut [f32],
-    maxima: &'a mut [f32],
+    pub maxima: &'a mut [f32],
 }
 
 impl<'a> Partials<'a> {
@@ -74,22 +75,31 @@ impl AttentionCall<'_> {
     pub(super) fn with_workspace<T>(&self, unit: &Unit, work: impl FnOnce(&mut Workspace, [Partials; 2]) -> T) -> T {
         let (count, stride) = (self.queries(unit), self.dot.encoding.words(SEGMENT));
         let partials = count * self.width + 2 * count.next_multiple_of(QUERIES);
-        with_scratch([count * stride, QUERIES * stride, QUERIES * TILE, partials, partials], |scratch| {
-            let [queries, weights, scores, first, second] = scratch;
-            work(
-                &mut Workspace { queries, weights, scores },
-                [first, second].map(|memory| Partials::new(memory, count)),
-            )
-        })
+        with_scratch(
+            [count * stride * self.width.div_ceil(SEGMENT), QUERIES * stride, QUERIES * TILE, partials, partials],
+            |scratch| {
+                let [queries, weights, scores, first, second] = scratch;
+                work(
+                    &mut Workspace { queries, weights, scores },
+                    [first, second].map(|memory| Partials::new(memory, count)),
+                )
+            },
+        )
     }
 
     pub(super) fn load_queries(&self, unit: &Unit, workspace: &mut Workspace) {
-        self.prefetch_heads(unit, unit.positions.clone(), unit.kv_head * self.group..(unit.kv_head + 1) * self.group);
+        self.prefetch_heads(
+            unit,
+            unit.positions.clone(),
+            Head::Query,
+            unit.kv_head * self.group..(unit.kv_head + 1) * self.group,
+        );
         let count = self.queries(unit);
         let layout = Layout { encoding: Some(self.dot.encoding), capacity: count, cols: self.width };
         let (queries, head) = (Sink::new(workspace.queries, count, layout), &mut *workspace.scores);
         vectorize!(self.vectors, simd => for query in 0..count {
-            self.prepare_head(simd, unit.first_row + query / self.group, unit.kv_head * self.group + query % self.group, head);
+            let (row, number) = self.locate(unit, query);
+            self.prepare_head(simd, row, (Head::Query, number), head);
             // SAFETY: the workspace is this thread's.
             unsafe { queries.store_row(query, 0..self.width, #[inline(always)] |i| load(simd, head, i, 0.0)) };
         });
@@ -160,7 +170,7 @@ impl AttentionCall<'_> {
             w: tile.keys.as_ptr(),
             strips: tile.pages.len(),
             runs: 1,
-            steps: self.width / depth,
+            steps: self.width.min(SEGMENT) / depth,
             ahead,
             out: workspace.scores[first_key..].as_mut_ptr(),
             out_stride: TILE,
@@ -168,6 +178,19 @@ impl AttentionCall<'_> {
         };
         // SAFETY: `Device` has checked the pages, no other thread writes them now, and the workspace has these rows.
         unsafe { self.dot.multiply(&scores) };
+        for first in (SEGMENT..self.width).step_by(SEGMENT) {
+            let keys = tile.keys.map(|keys| Strip { words: keys.words.wrapping_add(first / depth * WIDTH), ..keys });
+            let segment = Product {
+                x: scores.x.wrapping_add(self.queries(unit) * encoding.words(first)),
+                w: keys.as_ptr(),
+                steps: (self.width - first).min(SEGMENT) / depth,
+                ahead: 0,
+                finish: if self.has_segments { Finish::Add } else { Finish::Continue },
+                ..scores
+            };
+            // SAFETY: as above.
+            unsafe { self.dot.multiply(&segment) };
+        }
 
         let factors = vectorize!(self.vectors, simd => {
             let highest = self.score(simd, unit, tile.start, queries.clone(), workspace.scores);
@@ -203,6 +226,11 @@ impl AttentionCall<'_> {
             let mut scores = [splat(simd, 0.0); PAGES];
             for page in 0..PAGES {
                 scores[page] = f32x16::load_array_ref(simd, &row[page]) * scale;
+            }
+            if let Some(cap) = self.attention.score_cap() {
+                for scores in &mut scores {
+                    *scores = soft_cap(*scores, cap);
+                }
             }
             if masked {
                 let position = unit.positions.start + (query as u32 / self.group as u32) as usize;

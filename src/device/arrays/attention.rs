@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::mask::{Paging, visible};
 use super::{Array, Axis, KEPT_ELEMENTS, Kernels, Role, require, require_floats, require_result, rows_at_once};
 use crate::ops::strided::KeysAndValues;
-use crate::ops::{Attention, CacheShape, Format, KvCache, KvShape};
+use crate::ops::{Attention, CacheShape, Format, KvCache, KvShape, KvSource};
 use crate::{Device, Error, Result};
 
 /// Queries that see the same keys are run as more heads of one row, up to about a kernel's tile of them.
@@ -93,7 +93,7 @@ impl<D: BorrowMut<Device>> Kernels<D> {
             array.matrix(&[items, rows], &[heads, Axis { size: fold, stride }, elements])
         };
         let (heads, window) = (heads * fold, Some(paging.window));
-        let attention = Attention { batch: &batch, layer: 0, heads, scale, window, norms: None, rotation: None };
+        let attention = Attention { window, source: KvSource::Cache, ..Attention::new(&batch, 0, heads, scale) };
         self.map((&folded(call.query)?, Format::Plain), &folded(out)?, |kernels, queries, out| {
             kernels.device().attend(queries, attention, &mut cache, out)
         })?;

@@ -35,8 +35,7 @@ fn run(device: &mut Device, random: &mut Random) -> Result<Vec<u32>> {
         qkv.set_rows(batch.rows)?;
         out.set_rows(batch.rows)?;
         device.upload(&random.normal(qkv.shape.elements()), &mut qkv)?;
-        let attention =
-            Attention { batch: &batch, layer: 0, heads: 1, scale: 0.5, window: None, norms: None, rotation: None };
+        let attention = Attention::new(&batch, 0, 1, 0.5);
         let key = cache.id << 32 | batch.rows as u64;
         device.repeat(key, |device| device.attend(&qkv, attention, &mut cache, &mut out))?;
         all_bits.extend(bits(device, &out)?);

@@ -70,8 +70,7 @@ fn attend(device: &mut Device, pages: &[usize]) -> Vec<u32> {
         let input = Shape::new(rows, 3 * HEAD_DIM);
         let qkv = device.tensor(&Random::named("qkv").normal(input.elements()), input).unwrap();
         let mut out = device.zeros(Shape::new(rows, HEAD_DIM), Format::Plain).unwrap();
-        let attention =
-            Attention { batch: &batch, layer: 0, heads: 1, scale: 0.1, window: None, norms: None, rotation: None };
+        let attention = Attention::new(&batch, 0, 1, 0.1);
         device.attend(&qkv, attention, &mut cache, &mut out).unwrap();
         bits.extend(device.to_vec(&out).unwrap().into_iter().map(f32::to_bits));
     }
