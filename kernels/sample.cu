@@ -18,13 +18,14 @@ struct RowSettings {
     double temperature;
     u64 top_p, min_weight, position;
     const Adjustment* adjustments;
-    float* adjusted;  // Room for a copy of the row, if there are adjustments.
+    const u32* mask;  // A bit for each token that may be chosen.
+    float* adjusted;  // Room for a copy of the row, if there are adjustments or a mask.
     uint2* results;   // Tokens and the bits of their log-probabilities: the pick, or NO_TOKEN, then the likeliest.
     u32 key[8];
     u32 adjustment_count, top_k, top_logprobs;
     u32 given;  // NO_TOKEN to sample.
     float repetition_penalty, frequency_penalty, presence_penalty;
-    u32 unused;
+    u32 has_mask;
 };
 
 // A histogram of 64-bit amounts, in halves, because only 32-bit additions are atomic in one step in shared memory.
@@ -83,7 +84,7 @@ struct Sample : Kernel {
         Histogram histogram;
     };
 
-    // A row after the bias and the penalties.
+    // A row after the bias, the penalties and the mask.
     struct Row {
         const float* logits;
         u32 count;
@@ -108,12 +109,21 @@ struct Sample : Kernel {
     };
 
     static INLINE void adjust(const float* logits, u32 count, const RowSettings& settings) {
+        // The lowest bit is this token's.
+        const auto allowed = [&](u32 token) {
+            return settings.has_mask ? settings.mask[token / 32] >> token % 32 : ~0u;
+        };
         for (u32 token = 4 * threadIdx.x; token < count; token += 4 * blockDim.x) {
-            *reinterpret_cast<Quad*>(settings.adjusted + token) = quad_at(logits + token);
+            Quad quad = quad_at(logits + token);
+            const u32 bits = allowed(token);
+#pragma unroll
+            for (u32 i = 0; i < 4; ++i) quad.at[i] = bits >> i & 1 ? quad.at[i] : -INFINITY;
+            *reinterpret_cast<Quad*>(settings.adjusted + token) = quad;
         }
         __syncthreads();
         for (u32 i = threadIdx.x; i < settings.adjustment_count; i += blockDim.x) {
             const Adjustment adjustment = settings.adjustments[i];
+            if (!(allowed(adjustment.token) & 1)) continue;
             float logit = logits[adjustment.token] + adjustment.bias;
             if (adjustment.in_prompt > 0 || adjustment.count > 0) {
                 logit =
@@ -189,7 +199,7 @@ struct Sample : Kernel {
 
     static INLINE u32 pick(const float* logits, u32 count, u64 best, const RowSettings& settings, Shared& shared) {
         if (settings.given != NO_TOKEN) return settings.given;
-        if (settings.adjustment_count > 0) {
+        if (settings.adjustment_count > 0 || settings.has_mask) {
             adjust(logits, count, settings);
             logits = settings.adjusted;
             best = shared.reducer.least(first_key(logits, count));

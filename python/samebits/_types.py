@@ -33,6 +33,9 @@ class SamplingParams:
     ignore_eos: bool | None = None
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
+    min_tokens: int | None = None
+    structured_outputs: Mapping[str, Any] | None = None
+    """One of `json` (a schema), `json_object`, `choice`, `regex` and `grammar`, like `{"choice": ["yes", "no"]}`."""
 
     def _json(self) -> str:
         """The parameters as a request would state them. The native parser judges them."""
@@ -41,7 +44,7 @@ class SamplingParams:
 
 def _as_json(value: Any) -> object:
     """What JSON can't hold becomes a value that the parser refuses under its parameter's name."""
-    if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, float):
         return str(value)

@@ -105,12 +105,12 @@ fn read_out<S: Simd>(simd: S, logits: &[f32], readout: &Readout, scratch: [&mut 
         Pick::Given(token) => *token as usize,
         Pick::Sample(draw) => {
             let [adjusted, entries] = scratch;
-            let (logits, max) = if draw.adjustments.is_empty() {
-                (logits, max)
-            } else {
+            let (logits, max) = if draw.changes_logits() {
                 adjusted.copy_from_slice(logits);
                 adjust(adjusted, draw);
                 (&*adjusted, finite_max(simd, adjusted)?)
+            } else {
+                (logits, max)
             };
             let best = position(simd, logits, max);
             let mut race = Race { logits, best, draw, vectors: Vec::new(), entries: bytemuck::cast_slice_mut(entries) };

@@ -20,6 +20,7 @@ struct RowSettings {
     min_weight: u64,
     position: u64,
     adjustments: Address,
+    mask: Address,
     adjusted: Address,
     results: Address,
     key: [u8; 32],
@@ -30,7 +31,7 @@ struct RowSettings {
     repetition_penalty: f32,
     frequency_penalty: f32,
     presence_penalty: f32,
-    unused: u32,
+    has_mask: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -68,11 +69,12 @@ struct PicksArgs {
     count: usize,
 }
 
-/// The settings of a batch's rows. Their addresses start as offsets into the three regions that they use.
+/// The settings of a batch's rows. Their addresses start as offsets into the four regions that they use.
 #[derive(Default)]
 struct SamplerBatch {
     settings: Vec<RowSettings>,
     adjustments: Vec<Adjustment>,
+    masks: Vec<u32>,
     adjusted_bytes: usize,
     result_bytes: usize,
 }
@@ -94,6 +96,8 @@ impl SamplerBatch {
             min_weight: draw.min_weight,
             position: draw.position,
             adjustments: Address(size_of_val(&self.adjustments[..]) as u64),
+            mask: Address(size_of_val(&self.masks[..]) as u64),
+            has_mask: draw.mask.is_some().into(),
             adjusted: Address(self.adjusted_bytes as u64),
             key: draw.key.0,
             adjustment_count: draw.adjustments.len() as u32,
@@ -104,7 +108,10 @@ impl SamplerBatch {
             ..common
         });
         self.adjustments.extend_from_slice(&draw.adjustments);
-        self.adjusted_bytes += if draw.adjustments.is_empty() { 0 } else { logits.row_bytes() };
+        if let Some(mask) = &draw.mask {
+            self.masks.extend((0..logits.cols.div_ceil(32)).map(|index| mask.word(index)));
+        }
+        self.adjusted_bytes += if draw.changes_logits() { logits.row_bytes() } else { 0 };
     }
 }
 
@@ -172,17 +179,24 @@ impl Cuda {
             hashed.len() * leaves * size_of::<Digest>(),
             size_of_val(&batch.settings[..]),
             size_of_val(&batch.adjustments[..]),
+            size_of_val(&batch.masks[..]),
             size_of_val(&hashed[..]),
         ];
         let (reducing, start) = self.reducing(logits, sizes.iter().sum())?;
-        let [adjusted, results, digests, nodes, settings, adjustments, rows] =
+        let [adjusted, results, digests, nodes, settings, adjustments, masks, rows] =
             std::array::from_fn(|region| start.offset(sizes[..region].iter().sum()));
         for row_settings in &mut batch.settings {
             row_settings.adjustments.0 += adjustments.0;
+            row_settings.mask.0 += masks.0;
             row_settings.adjusted.0 += adjusted.0;
             row_settings.results.0 += results.0;
         }
-        let uploads = [cast_slice(&batch.settings), cast_slice(&batch.adjustments), cast_slice(&hashed)];
+        let uploads = [
+            cast_slice(&batch.settings),
+            cast_slice(&batch.adjustments),
+            cast_slice(&batch.masks),
+            cast_slice(&hashed),
+        ];
         self.stream.upload::<u8>(settings, &uploads.concat())?;
         self.normalisers(reducing)?;
         let args = SampleArgs { logits, totals: reducing.totals, best: reducing.best, settings };

@@ -6,6 +6,7 @@
 
 mod ahead;
 mod cache;
+mod chooser;
 mod draft;
 mod limits;
 mod pages;
@@ -17,6 +18,7 @@ mod state;
 use std::ops::ControlFlow;
 
 use ahead::Ahead;
+use chooser::Chooser;
 pub use limits::{Counters, Limits, Slot};
 pub use queue::Queue;
 pub use request::{Completion, Event, Finish, Request, RequestId};
@@ -25,7 +27,7 @@ use state::RequestState;
 
 use crate::checkpoint::Checkpoint;
 use crate::model::{Model, Step};
-use crate::ops::{KvCache, Outcome, PAGE, Reading, Sampler, Sequence, check_tokens};
+use crate::ops::{KvCache, Outcome, PAGE, Reading, Sequence};
 use crate::text::{TextStream, Tokenizer};
 use crate::{Device, Error, Result};
 
@@ -84,12 +86,13 @@ impl Engine {
     fn submit_with(&mut self, request: Request, tokenizer: &Tokenizer) -> Result<RequestId> {
         self.check(&request)?;
         let (vocabulary, context) = (self.model.config().vocabulary, self.model.config().context);
-        check_tokens("stop_token_ids", &request.stop_token_ids, vocabulary)?;
-        let sampler = Sampler::new(&request.sampling, vocabulary, &request.prompt, request.sample)?;
+        let chooser = Chooser::new(&request, tokenizer, vocabulary)?;
         let text = TextStream::new(tokenizer, &request.stop)?;
-        let text = if request.starts_message { text.starting_message() } else { text };
+        // A constraint counts every byte, so no space may be dropped from its text.
+        let drops_space = request.starts_message && request.structured_outputs.is_none();
+        let text = if drops_space { text.starting_message() } else { text };
         let prompt_len = request.prompt.len();
-        let state = RequestState::new(request, context, sampler, text, tokenizer.end_tokens());
+        let state = RequestState::new(request, context, chooser, text);
         check_room(&state, self.scheduler.pages.capacity())?;
         let id = self.next_id();
         if state.has_read_all() {

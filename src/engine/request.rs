@@ -2,6 +2,7 @@
 
 use crate::numerics::digest::Digest;
 use crate::ops::{Outcome, Sampling};
+use crate::text::Constraint;
 use crate::{Error, Result};
 
 /// Names a request for as long as its engine lives. Ids rise in order of submission.
@@ -19,6 +20,10 @@ pub struct Request {
     pub sample: u64,
     /// The most tokens to generate. The end of the model's context comes first; 0 only scores the prompt.
     pub max_tokens: usize,
+    /// The first this many tokens are neither end tokens nor part of a stop string, unless a constraint allows no other.
+    pub min_tokens: usize,
+    /// The form that the output must have. An end token comes only once it is complete.
+    pub structured_outputs: Option<Constraint>,
     /// Whether to go on past the model's end tokens.
     pub ignore_eos: bool,
     /// The text ends before the first of these strings.
@@ -53,6 +58,8 @@ impl Request {
             sampling,
             sample: 0,
             max_tokens,
+            min_tokens: 0,
+            structured_outputs: None,
             ignore_eos: false,
             stop: Vec::new(),
             stop_token_ids: Vec::new(),

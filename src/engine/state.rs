@@ -2,14 +2,15 @@
 //!
 //! The row at position p takes `tokens[p]` and gives the logits for position p + 1.
 
-use std::cmp::Ordering;
+use std::borrow::Cow;
 
+use super::chooser::Chooser;
 use super::draft::Drafter;
 use super::pages::{PageManager, PrefixHash};
 use super::{Event, Finish, Request, Slot};
 use crate::Result;
 use crate::numerics::digest::Digest;
-use crate::ops::{Outcome, PAGE, Pick, Readout, Sampler};
+use crate::ops::{Outcome, PAGE, Pick, Readout};
 use crate::text::TextStream;
 
 pub(super) struct RequestState {
@@ -20,11 +21,9 @@ pub(super) struct RequestState {
     max_len: usize,
     /// The first row whose logits are still wanted.
     next_readout: usize,
-    sampler: Sampler,
+    chooser: Chooser,
     text: TextStream,
     digest: Option<Digest>,
-    /// The tokens that end it.
-    end_tokens: Vec<u32>,
     top_logprobs: usize,
     /// The whole expected output; empty once it has proved wrong.
     expected: Vec<u32>,
@@ -45,17 +44,15 @@ pub(super) struct RequestState {
 
 impl RequestState {
     /// `request` has a prompt that fits `context`.
-    pub fn new(request: Request, context: usize, sampler: Sampler, text: TextStream, end_tokens: &[u32]) -> Self {
+    pub fn new(request: Request, context: usize, chooser: Chooser, text: TextStream) -> Self {
         let prompt_len = request.prompt.len();
-        let end_tokens = if request.ignore_eos { &[] } else { end_tokens };
         Self {
             prompt_len,
             max_len: prompt_len.saturating_add(request.max_tokens).min(context),
             next_readout: if request.score_prompt { 0 } else { prompt_len - 1 },
-            sampler,
+            chooser,
             text,
             digest: request.digests.then(|| Digest::of_prompt(&request.prompt)),
-            end_tokens: [end_tokens, &request.stop_token_ids].concat(),
             top_logprobs: request.top_logprobs,
             expected: request.expected,
             drafter: request.speculation.then(Drafter::new),
@@ -149,17 +146,16 @@ impl RequestState {
 
     /// What to read from the last rows of `slot`.
     pub fn readouts(&self, slot: &Slot) -> Vec<Readout> {
-        // The sampler as it will be if the drafts up to the present row are right.
-        let mut ahead: Option<Sampler> = None;
-        let last_known = self.tokens.len() - 1;
-        let mut pick = |row: usize| match row.cmp(&last_known) {
-            Ordering::Less => Pick::Given(self.tokens[row + 1]),
-            Ordering::Equal => Pick::Sample(self.sampler.draw()),
-            Ordering::Greater => {
-                let sampler = ahead.get_or_insert_with(|| self.sampler.clone());
-                sampler.accept(self.draft[row - self.tokens.len()]);
-                Pick::Sample(sampler.draw())
+        // The chooser as it will be if the drafts up to the present row are right; `None` if they can't be.
+        let mut ahead = Some(Cow::Borrowed(&self.chooser));
+        let mut pick = |row: usize| {
+            if let Some(&known) = self.tokens.get(row + 1) {
+                return Pick::Given(known);
             }
+            if let Some(drafted) = row.checked_sub(self.tokens.len()).map(|index| self.draft[index]) {
+                ahead.take_if(|ahead| !ahead.may_continue_with(drafted) || ahead.to_mut().accept(drafted).is_err());
+            }
+            ahead.as_ref().map_or(Pick::Given(0), |ahead| Pick::Sample(ahead.draw()))
         };
         let readout = |row| Readout { pick: pick(row), top_logprobs: self.top_logprobs, digest: self.digest.is_some() };
         (self.next_readout..slot.start + slot.rows).map(readout).collect()
@@ -189,6 +185,9 @@ impl RequestState {
             if let Some(reason) = self.push(outcome, emit) {
                 return Ok(Some(reason));
             }
+            if !self.has_read_all() {
+                self.chooser.accept(token)?;
+            }
             if draft.next() != Some(token) {
                 break;
             }
@@ -211,14 +210,14 @@ impl RequestState {
             self.expected.clear();
         }
         self.tokens.push(token);
-        self.sampler.accept(token);
         self.digest = self.digest.zip(outcome.digest).map(|(run, step)| run.chain(step, token));
         emit(Event::Token(outcome));
-        if self.end_tokens.contains(&token) {
+        if self.chooser.is_end(token) {
             self.text.push_end_token(token);
             return Some(Finish::EndToken);
         }
-        emit_text(self.text.push(token), emit);
+        let text = if self.chooser.owes_tokens() { self.text.push_past_stops(token) } else { self.text.push(token) };
+        emit_text(text, emit);
         self.text.stopped().then_some(Finish::Stop)
     }
 

@@ -11,6 +11,7 @@ mod rescale;
 mod sampling;
 pub(crate) mod strided;
 mod tensor;
+mod token_mask;
 mod weights;
 
 pub(crate) use attention::Columns;
@@ -35,4 +36,5 @@ pub(crate) use sampling::{Adjustment, WEIGHT_ONE};
 pub use sampling::{Draw, MAX_VOCABULARY, Outcome, Pick, Readout, Sampler, Sampling};
 pub(crate) use tensor::Data;
 pub use tensor::{Format, Indices, Shape, Tensor};
+pub use token_mask::TokenMask;
 pub use weights::{Elements, Matrix, Storage, Unpacked, Weights, WeightsSource};

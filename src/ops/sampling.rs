@@ -1,7 +1,9 @@
 //! Sampling settings, and the per-step form of them that a back end takes.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use super::TokenMask;
 use crate::numerics::digest::Digest;
 use crate::numerics::noise::NoiseKey;
 use crate::{Error, Result};
@@ -116,6 +118,8 @@ pub struct Draw {
     pub(crate) presence_penalty: f32,
     /// In ascending order of token, each token once.
     pub(crate) adjustments: Vec<Adjustment>,
+    /// The only tokens that may be chosen.
+    pub(crate) mask: Option<Arc<TokenMask>>,
     pub(crate) key: NoiseKey,
     /// How many tokens were output before this one.
     pub(crate) position: u64,
@@ -124,6 +128,17 @@ pub struct Draw {
 impl Draw {
     /// `top_p` when it keeps everything.
     pub(crate) const ALL: u64 = 1 << 32;
+
+    /// The same draw among only the tokens of a mask, as if every other had a logit of -infinity.
+    #[must_use]
+    pub fn within(self, mask: Option<Arc<TokenMask>>) -> Self {
+        Self { mask, ..self }
+    }
+
+    /// Whether it chooses from other logits than the model's own.
+    pub(crate) fn changes_logits(&self) -> bool {
+        self.mask.is_some() || !self.adjustments.is_empty()
+    }
 
     /// The weight that a prefix must reach under top-p, out of `total`.
     pub(crate) fn top_p_weight(&self, total: u64) -> u64 {
@@ -162,6 +177,7 @@ impl Sampler {
             frequency_penalty: sampling.frequency_penalty,
             presence_penalty: sampling.presence_penalty,
             adjustments: adjustments.into_iter().map(|(token, rest)| Adjustment { token, ..rest }).collect(),
+            mask: None,
             key: NoiseKey::new(sampling.seed, sample, prompt),
             position: 0,
         }))

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::format::step_digests;
 use super::{Identity, Parameters, Receipt, VERSION};
 use crate::engine::{Completion, Request};
-use crate::text::{Prompt, Tokenizer};
+use crate::text::{ConstraintForm, Prompt, Tokenizer};
 use crate::{Error, Result};
 
 /// Readers of JSON stop at 128 levels, and a receipt in a response holds its conversation several levels down.
@@ -23,12 +23,19 @@ pub struct Job {
 }
 
 impl Job {
-    /// Tokenizes the prompt.
+    /// Tokenizes the prompt, and compiles any constraint.
     pub fn new(prompt: Prompt, parameters: Parameters, tokenizer: &Tokenizer) -> Result<Self> {
         if let Prompt::Chat(chat) = &prompt
             && chat.messages.iter().chain(chat.arguments.values()).any(|value| is_deeper(value, MAX_DEPTH))
         {
             return Err(Error::Request(format!("the conversation is nested more than {MAX_DEPTH} levels deep")));
+        }
+        if let Some(constraint) = &parameters.structured_outputs {
+            if matches!(constraint.form(), ConstraintForm::Json(schema) if is_deeper(schema, MAX_DEPTH)) {
+                let problem = format!("is too large: its schema is nested more than {MAX_DEPTH} levels deep");
+                return Err(Error::Parameter { name: "structured_outputs", problem });
+            }
+            constraint.compile(tokenizer)?;
         }
         Ok(Self { prompt_token_ids: tokenizer.encode_prompt(&prompt)?, prompt, parameters })
     }

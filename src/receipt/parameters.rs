@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::values::{self, Form};
 use crate::engine::Request;
 use crate::ops::Sampling;
+use crate::text::Constraint;
 use crate::{Error, Result};
 
 /// What an interface needs to know to offer a parameter.
@@ -53,7 +54,7 @@ macro_rules! declare {
             /// Sets one of [`PARAMETERS`] from JSON. Ranges are checked later, by [`resolve`](Self::resolve).
             pub fn set(&mut self, name: &str, value: &Value) -> Result<()> {
                 match name {
-                    $($(stringify!($name) => self.$name = Some(named(stringify!($name), value, values::$read)?),)*)*
+                    $($(stringify!($name) => self.$name = Some(declare!(@read $read, stringify!($name), value)?),)*)*
                     _ => return Err(Error::Request(format!("{name} is not a sampling parameter"))),
                 }
                 Ok(())
@@ -81,6 +82,8 @@ macro_rules! declare {
             $(declare!(@$taker $($name)*);)*
         }
     };
+    (@read constraint, $name:expr, $value:expr) => { Constraint::from_json($value).map(Some) };
+    (@read $read:ident, $name:expr, $value:expr) => { named($name, $value, values::$read) };
     (@sampler $($name:ident)*) => {
         /// The sampler's share of them.
         pub fn sampling(&self) -> Sampling {
@@ -131,7 +134,17 @@ declare! {
         /// The output ends at the first of these tokens.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         stop_token_ids: Vec<u32> = Vec::new(), TokenIds, token_ids;
+        /// The output has at least this many tokens before an end token or a stop string.
+        #[serde(default, skip_serializing_if = "is_zero")]
+        min_tokens: usize = 0, Count, count;
+        /// The output's form: {"json": SCHEMA}, {"json_object": true}, {"choice": [..]}, {"regex": ..} or {"grammar": ..}.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        structured_outputs: Option<Constraint> = None, Json, constraint;
     }
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 fn named<T>(name: &'static str, value: &Value, read: fn(&Value) -> Result<T, &'static str>) -> Result<T> {
@@ -148,12 +161,13 @@ impl fmt::Display for Parameters {
                 "temperature" => false,
                 "seed" => samples,
                 "top_k" | "top_p" | "min_p" => samples && !is_neutral,
+                "structured_outputs" => false,
                 _ => !is_neutral,
             };
             if has_effect {
                 write!(f, ", {name} {value:?}")?;
             }
         }
-        Ok(())
+        self.structured_outputs.iter().try_for_each(|constraint| write!(f, ", structured_outputs {constraint:?}"))
     }
 }

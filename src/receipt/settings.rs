@@ -106,6 +106,11 @@ impl Settings {
         if parameters.max_tokens == 0 {
             return Err(Error::Parameter { name: "max_tokens", problem: "must be at least 1, not 0".into() });
         }
+        if parameters.min_tokens > parameters.max_tokens {
+            let problem =
+                format!("must be at most max_tokens, {}, not {}", parameters.max_tokens, parameters.min_tokens);
+            return Err(Error::Parameter { name: "min_tokens", problem });
+        }
         Ok(parameters)
     }
 

@@ -85,7 +85,8 @@ fn best(logits: &[f32]) -> Result<usize> {
     argmax(logits).filter(|&token| logits[token].is_finite()).ok_or(Error::Logits)
 }
 
-/// Applies the bias, the repetition penalty, and the frequency and presence penalties, in that order.
+/// Applies the bias, the repetition penalty, the frequency and presence penalties, and the mask, in that order.
+#[inline]
 pub(crate) fn adjust(logits: &mut [f32], draw: &Draw) {
     for &Adjustment { token, bias, in_prompt, count } in &draw.adjustments {
         let logit = &mut logits[token as usize];
@@ -95,6 +96,18 @@ pub(crate) fn adjust(logits: &mut [f32], draw: &Draw) {
         }
         if count > 0 {
             *logit = (count as f32).mul_add(-draw.frequency_penalty, *logit) - draw.presence_penalty;
+        }
+    }
+    let Some(mask) = &draw.mask else { return };
+    for (index, logits) in logits.chunks_mut(32).enumerate() {
+        match mask.word(index) {
+            u32::MAX => {}
+            0 => logits.fill(f32::NEG_INFINITY),
+            word => {
+                for (bit, logit) in logits.iter_mut().enumerate() {
+                    *logit = if word & 1 << bit == 0 { f32::NEG_INFINITY } else { *logit };
+                }
+            }
         }
     }
 }

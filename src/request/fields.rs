@@ -83,6 +83,7 @@ impl Fields {
                 settings.set(parameter.name, &value)?;
             }
         }
+        settings.structured_outputs = self.constraint(settings.structured_outputs.flatten())?.map(Some);
         match (settings.max_tokens, self.count("max_completion_tokens", 0..=u32::MAX as usize)?) {
             (Some(old), Some(new)) if old != new => {
                 Err(Refusal::new(Cause::Value, "max_tokens", "contradicts max_completion_tokens"))

@@ -12,6 +12,7 @@
 //! # Ok::<(), samebits::Error>(())
 //! ```
 
+mod constraint;
 mod fields;
 pub mod json;
 mod names;

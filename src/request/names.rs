@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use super::{Cause, Refusal, json};
+use super::{Cause, Refusal, constraint, json};
 use crate::receipt::{Form, PARAMETERS, TRANSFORMERS_ONLY};
 
 /// The keys that hold a prompt. A line of a file has exactly one.
@@ -21,10 +21,11 @@ const REQUEST_KEYS: [(&str, Option<Form>); 7] = [
 ];
 
 /// What other engines and their clients call our parameters.
-const OTHER_NAMES: [(&str, &[&str]); 9] = [
+const OTHER_NAMES: [(&str, &[&str]); 10] = [
     ("chat_template_kwargs", &["enable_thinking", "template_args", "template_kwargs"]),
     ("max_tokens", &["max_gen_len", "max_gen_toks", "max_length", "max_new_tokens", "max_output_tokens"]),
     ("max_tokens", &["max_tokens_to_sample", "n_predict", "num_predict"]),
+    ("min_tokens", &["min_new_tokens"]),
     ("n", &["candidate_count", "num_return_sequences"]),
     ("repetition_penalty", &["rep_penalty", "repeat_penalty"]),
     ("seed", &["random_seed", "sampling_seed"]),
@@ -44,7 +45,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("chat_template", &[]),
     ("dry_multiplier", &["0", "0.0"]),
     ("dynatemp_range", &["0", "0.0"]),
-    ("ebnf", &[]),
     ("echo", &["false"]),
     ("eos_token_id", &[]),
     ("extra_body", &["{}"]),
@@ -52,27 +52,17 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("functions", &["[]"]),
     ("generation_config", &["{}"]),
     ("generation_kwargs", &["{}"]),
-    ("grammar", &[]),
-    ("guided_choice", &[]),
-    ("guided_grammar", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
     ("include_stop_str_in_output", &["false"]),
-    ("json_schema", &[]),
     ("length_penalty", &["1", "1.0"]),
     ("logits_processors", &["[]"]),
     ("lora_path", &[]),
-    ("min_tokens", &["0"]),
     ("mirostat", &["0"]),
     ("modalities", &["[\"text\"]"]),
     ("prompt_logprobs", &[]),
     ("reasoning_effort", &[]),
-    ("regex", &[]),
     ("repeat_last_n", &[]),
-    ("response_format", &["{\"type\":\"text\"}"]),
     ("sampling_params", &["{}"]),
     ("skip_special_tokens", &["true"]),
-    ("structured_outputs", &[]),
     ("suffix", &[]),
     ("tfs_z", &["1", "1.0"]),
     ("tool_choice", &["none", "auto"]),
@@ -105,7 +95,7 @@ const INERT: [&str; 10] = [
 type Spelling = (String, Option<&'static str>);
 
 static SPELLINGS: LazyLock<Vec<Spelling>> = LazyLock::new(|| {
-    let own = PARAMETERS.iter().map(|parameter| parameter.name).chain(REQUEST_KEYS.map(|(name, _)| name));
+    let own = parameter_keys().map(|(name, _)| name);
     let others = OTHER_NAMES.iter().flat_map(|&(own, others)| others.iter().map(move |&other| (other, Some(own))));
     let unsupported = UNSUPPORTED.iter().map(|&(name, _)| name).chain(TRANSFORMERS_ONLY.map(|(name, _)| name));
     let all = own.map(|name| (name, Some(name))).chain(others).chain(unsupported.map(|name| (name, None)));
@@ -114,14 +104,19 @@ static SPELLINGS: LazyLock<Vec<Spelling>> = LazyLock::new(|| {
 
 /// Whether a line of a file reads this key.
 pub fn is_key(name: &str) -> bool {
-    ["prompt", "system", "id", "custom_id"].contains(&name) || form_of(name).is_some()
+    PROMPT_KEYS.contains(&name) || ["id", "custom_id"].contains(&name) || parameter_keys().any(|(key, _)| key == name)
+}
+
+/// Every key that is read, beside the prompt, with its form.
+fn parameter_keys() -> impl Iterator<Item = (&'static str, Option<Form>)> {
+    let parameters = PARAMETERS.iter().map(|parameter| (parameter.name, Some(parameter.form)));
+    parameters.chain(REQUEST_KEYS).chain(constraint::SPELLINGS.map(|(name, _, form)| (name, form)))
 }
 
 /// How a key's value is written in a cell of a sheet; `None` if the cell is its text.
 pub fn form_of(name: &str) -> Option<Form> {
-    let parameters = PARAMETERS.iter().map(|parameter| (parameter.name, Some(parameter.form)));
     let prompts = [("messages", Some(Form::Json)), ("token_ids", Some(Form::TokenIds))];
-    parameters.chain(REQUEST_KEYS).chain(prompts).find(|&(key, _)| key == name)?.1
+    parameter_keys().chain(prompts).find(|&(key, _)| key == name)?.1
 }
 
 /// Whether a server may pass over this key.

@@ -1,10 +1,11 @@
-//! Between text and tokens: the tokenizer, chat templates, and output text with its stop strings.
+//! Between text and tokens: the tokenizer, chat templates, structured output, and output text with its stop strings.
 //!
 //! A prompt gets the ids that transformers gives it. `docs/prompts.md` has the rules.
 
 pub(crate) mod chat;
 pub(crate) mod class;
 pub(crate) mod config;
+mod constraint;
 pub(crate) mod jinja;
 mod offsets;
 mod prompt;
@@ -12,6 +13,8 @@ mod stream;
 mod tokenizer;
 pub(crate) mod vocabulary;
 
+pub(crate) use constraint::Follower;
+pub use constraint::{Constraint, Form as ConstraintForm, Reasoning};
 pub use offsets::Offsets;
 pub use prompt::{Chat, Framing, Prompt};
 pub use stream::TextStream;

@@ -87,6 +87,14 @@ impl TextStream {
         self.held.drain(..self.held.len() - unsettled).collect()
     }
 
+    /// [`push`](Self::push) for a token that can be no part of a stop string, and follows only such tokens.
+    pub(crate) fn push_past_stops(&mut self, token: u32) -> String {
+        let stops = mem::take(&mut self.stops);
+        let text = self.push(token);
+        self.stops = stops;
+        text
+    }
+
     /// Adds the token that ends the output. It has no text, special or not, but it may complete a stop string.
     pub fn push_end_token(&mut self, token: u32) {
         self.match_special(token);

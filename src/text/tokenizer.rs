@@ -7,6 +7,7 @@ use serde_json::json;
 use super::chat::{ChatFormat, ChatTemplates};
 use super::class::{self, Class};
 use super::config::{self, Tokens};
+use super::constraint::Trie;
 use super::vocabulary::{self, Infilling, Vocabulary};
 use super::{Chat, Prompt, offsets};
 use crate::checkpoint::{self, Checkpoint, TOKENIZER};
@@ -163,6 +164,11 @@ impl Tokenizer {
     /// The bytes that one token adds to an output. A special token adds none.
     pub fn output_bytes(&self, id: u32) -> Vec<u8> {
         self.0.vocabulary.output_bytes(id)
+    }
+
+    pub(super) fn trie(&self) -> Result<&Arc<Trie>> {
+        let vocabulary = &self.0.vocabulary;
+        vocabulary.trie.get_or_init(|| Trie::new(vocabulary).map(Arc::new)).as_ref().map_err(Error::clone)
     }
 
     /// The tokens that end an output: those of the model's configs, and then the tokenizer's own `eos_token`.

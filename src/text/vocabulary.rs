@@ -1,11 +1,13 @@
 //! tokenizer.json at work: text to ids, and ids to bytes.
 
 use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 use tokenizers::decoders::Decoder;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
+use super::constraint::Trie;
 use crate::checkpoint::{self, Checkpoint, TOKENIZER};
 use crate::ops::MAX_VOCABULARY;
 use crate::{Error, Result};
@@ -25,6 +27,8 @@ pub(crate) struct Vocabulary {
     /// Set if a token's offset leaves out its leading spaces.
     pub(super) trimming: Option<Trimming>,
     pub(super) infilling: Option<Infilling>,
+    /// Built for the first constraint.
+    pub(super) trie: OnceLock<Result<Arc<Trie>>>,
 }
 
 /// Code Llama's way to ask for the text that belongs in a gap.
@@ -79,7 +83,20 @@ impl Vocabulary {
             Error::Model(format!("{TOKENIZER}: only byte-level and SentencePiece decoders are supported"))
         })?;
         let max_bytes = (checkpoint.config().context * BYTES_PER_POSITION).clamp(LEAST_LIMIT, MOST_LIMIT);
-        Ok(Self { inner, spelling, max_bytes, splits_special_tokens: false, trimming, infilling: None })
+        Ok(Self {
+            inner,
+            spelling,
+            max_bytes,
+            splits_special_tokens: false,
+            trimming,
+            infilling: None,
+            trie: OnceLock::new(),
+        })
+    }
+
+    /// One more than the highest id.
+    pub(super) fn len(&self) -> u32 {
+        self.inner.get_vocab(true).map(|(_, id)| id + 1).max().unwrap_or(0)
     }
 
     /// With `framed`, the ids include those that the tokenizer puts around every text, such as a start token.

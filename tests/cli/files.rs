@@ -49,7 +49,8 @@ fn a_misspelt_or_unsupported_parameter_fails_its_line() {
     let cases = json!({
         "temprature": "temperature", "Temperature": "temperature", "top-p": "top_p", "topK": "top_k", "sede": "seed",
         "max_new_tokens": "max_tokens", "stop_sequences": "stop", "system_prompt": "system", "N": "n", "stops": "stop",
-        "response_format": "", "num_beams": "", "min_tokens": "", "guided_jsno": "", "sampling_params": "",
+        "bad_words": "", "num_beams": "", "min_new_tokens": "min_tokens", "guided_jsno": "guided_json",
+        "sampling_params": "",
     });
     let cases = cases.as_object().unwrap();
     let lines: String = cases.keys().map(|key| format!("{}\n", json!({"prompt": "Hi", key: 2}))).collect();
@@ -179,7 +180,7 @@ fn a_line_of_openais_batch_form_is_its_request() {
         line("/v1/chat/completions", json!({"model": "any", "messages": messages, "max_tokens": 3})),
         line("/v1/completions", json!({"model": "any", "prompt": "Hi"})),
         line("/v1/embeddings", json!({"input": "Hi"})),
-        line("/v1/chat/completions", json!({"messages": messages, "response_format": {"type": "json_object"}})),
+        line("/v1/chat/completions", json!({"messages": messages, "response_format": {"type": "xml"}})),
     ];
     let records = records("a.jsonl", lines.map(|line| line.to_string()).join("\n"), 2);
     assert_errors(&records, &["", "", "url must be", "response_format"]);

@@ -2,4 +2,5 @@
 #![cfg(feature = "engine")]
 
 mod settings;
+mod structured;
 mod verify;

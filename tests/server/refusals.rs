@@ -39,7 +39,7 @@ async fn a_bad_or_unsupported_parameter_is_named() {
     let cases = json!([
         ["tools", {"tools": [{"type": "function", "function": {"name": "f"}}]}],
         ["tool_choice", {"tool_choice": "required"}],
-        ["response_format", {"response_format": {"type": "json_object"}}],
+        ["response_format", {"response_format": {"type": "xml"}}],
         ["reasoning_effort", {"reasoning_effort": "low"}],
         ["echo", {"echo": true}],
         ["top_logprobs", {"top_logprobs": 2}],

@@ -1,9 +1,11 @@
 //! Cases of the sampler. Each row of a case has its own settings.
 
+use std::sync::Arc;
+
 use super::random::{Random, Values};
 use super::{Case, output, tensor};
 use crate::Result;
-use crate::ops::{Format, Indices, Outcome, Pick, Readout, Sampler, Sampling, Shape};
+use crate::ops::{Format, Indices, Outcome, Pick, Readout, Sampler, Sampling, Shape, TokenMask};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Logits {
@@ -30,12 +32,36 @@ pub fn cases() -> Vec<Case> {
             cases.push(case(Shape::new(60, vocabulary), logits, suppressed));
         }
     }
+    for (rows, vocabulary) in [(40, 5), (60, 259), (12, 5003)] {
+        for logits in [Logits::Peaked, Logits::Special] {
+            cases.push(masks(Shape::new(rows, vocabulary), logits).quick_if(vocabulary == 5));
+        }
+    }
     // Around the sizes of BLAKE3's block and its leaf, trees of several shapes, and more leaves than a GPU joins at once.
     for cols in [1, 15, 16, 17, 255, 256, 257, 512, 513, 768, 1024, 1283, 1793, 151_936] {
         cases.push(digests(Shape::new(3, cols)).quick_if([17, 1283].contains(&cols)));
     }
     cases.extend([picks(Shape::new(12, 5)).quick_if(true), picks(Shape::new(300, 33))]);
     cases
+}
+
+/// Three rows in four have a mask, which may be shorter or longer than the row.
+fn masks(shape: Shape, logits: Logits) -> Case {
+    Case::new("read_out", format!("{shape} {logits:?}, with masks"), move |device, random| {
+        let values = tensor(device, &logits.draw(random, shape), shape, Format::Plain)?;
+        let mut readouts = (0..shape.rows).map(|_| readout(random, shape.cols, 0)).collect::<Result<Vec<_>>>()?;
+        for (row, readout) in readouts.iter_mut().enumerate() {
+            let words = (0..shape.cols / 32 + random.below(3)).map(|_| {
+                let bits = random.below(usize::MAX) as u32;
+                one_of(random, &[0, u32::MAX, bits, 1 << (bits % 32)])
+            });
+            let mask = Arc::new(TokenMask::from_words(words.collect()));
+            if let Pick::Sample(draw) = &readout.pick {
+                readout.pick = Pick::Sample(draw.clone().within((row % 4 > 0).then_some(mask)));
+            }
+        }
+        Ok(device.read_out(&values, &readouts)?.into_iter().flat_map(bits).collect())
+    })
 }
 
 /// The digests of every other row.
