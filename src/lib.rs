@@ -69,7 +69,7 @@ pub mod audit;
 #[cfg(feature = "engine")]
 pub mod bench;
 
-pub use device::{Device, DeviceOptions, Isa, Target};
+pub use device::{Device, DeviceOptions, Isa, Target, Targets};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use numerics::{Numerics, Operand};

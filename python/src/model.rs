@@ -26,7 +26,7 @@ use crate::{Raised, Result};
 #[pyclass(frozen, module = "samebits._native")]
 pub struct Engine {
     engine: Mutex<engine::Engine>,
-    /// The device's name.
+    /// The device's name, or how the layers are divided.
     #[pyo3(get)]
     device: String,
     /// What the user should know of this model on this machine.
@@ -48,11 +48,12 @@ impl Engine {
         limits: (Option<usize>, Option<usize>),
     ) -> Result<Self> {
         let ((device, numerics, threads), (max_batch, cache_memory)) = (device, limits);
-        let options = DeviceOptions { target: device.parse()?, isa: None, threads, numerics: numerics.parse()? };
+        let targets = device.parse()?;
+        let options = DeviceOptions { threads, numerics: numerics.parse()?, ..DeviceOptions::default() };
         let load = move || -> samebits::Result<_> {
-            let device = Device::open(options)?;
+            let devices = Device::open_all(&targets, options)?;
             let checkpoint = Checkpoint::open_with(&name, &OpenOptions { revision, on_download: None })?;
-            let (tokenizer, model) = (Tokenizer::load(&checkpoint)?, Model::load(&checkpoint, device)?);
+            let (tokenizer, model) = (Tokenizer::load(&checkpoint)?, Model::load_over(&checkpoint, devices, None)?);
             let mut engine =
                 engine::Engine::new(model, tokenizer, cache_memory.map(|mib| mib.saturating_mul(1 << 20)))?;
             let limits = engine.limits();
@@ -61,9 +62,9 @@ impl Engine {
             Identity::of(&engine).map(|_| engine)
         };
         let engine = py.detach(|| Signals::new().wait_for(load))??;
-        let (device, operand) = (engine.model().device(), engine.model().operand());
-        let faster_profile = device.faster_profile(operand).map(Numerics::name);
-        Ok(Self { device: device.name(), warnings: warnings(&engine), faster_profile, engine: engine.into() })
+        let (device, faster_profile) =
+            (engine.model().placement(), engine.model().faster_profile().map(Numerics::name));
+        Ok(Self { device, warnings: warnings(&engine), faster_profile, engine: engine.into() })
     }
 
     /// Each request is a line of a file of prompts, and the first has the index `first`. With `keep_going`, one that

@@ -69,8 +69,8 @@ impl Setup {
             // A receipt marks the control in the profile's name, but a report has a field for it.
             numerics: Some(NumericsIdentity { profile: device.numerics().name().into(), ..numerics }),
             control: control != Control::Off,
-            device: Some(device.name()),
-            threads: device.is_cpu().then(|| device.threads()),
+            device: Some(engine.model().placement()),
+            threads: engine.model().threads(),
             platform: Some(format!("{} {}", std::env::consts::OS, std::env::consts::ARCH)),
             not_applied: not_applied.collect(),
             ..named

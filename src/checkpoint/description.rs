@@ -30,8 +30,6 @@ pub(crate) struct Layer {
     pub feed_forward_norm: NormSpec,
     pub feed_forward: FeedForward,
     pub state: State,
-    /// Which of the model's devices holds the layer's weights and state. A model has one device, number 0.
-    pub device: usize,
 }
 
 /// The part of a layer in which a position sees those before it.
@@ -169,12 +167,7 @@ impl Description {
         // The largest matrices come first, so that a source and its packed copy coexist while little else is loaded.
         let tables = [Some(&self.embedding), (!self.tied).then_some(&self.output), self.positions.as_ref()];
         let mut weights: Vec<_> = tables.into_iter().flatten().map(WeightSpec::Matrix).collect();
-        for layer in &self.layers {
-            weights.extend(layer.mixer_norm.weights());
-            weights.extend(layer.mixer.weights());
-            weights.extend(layer.feed_forward_norm.weights());
-            weights.extend(layer.feed_forward.weights());
-        }
+        weights.extend(self.layers.iter().flat_map(Layer::weights));
         weights.extend(self.final_norm.weights());
         weights
     }
@@ -201,15 +194,6 @@ impl Description {
     pub fn parameters(&self) -> usize {
         let elements = |(_, shape): (String, Vec<usize>)| shape.into_iter().fold(1, usize::saturating_mul);
         self.tensors().into_iter().map(elements).fold(0, usize::saturating_add)
-    }
-
-    /// The memory that the weights take on a device.
-    pub fn bytes(&self) -> usize {
-        let bytes = |weight| match weight {
-            WeightSpec::Matrix(matrix) => matrix.bytes(),
-            WeightSpec::Vector(vector) => Storage::F32.bytes(vector.len),
-        };
-        self.weights().into_iter().map(bytes).fold(0, usize::saturating_add)
     }
 
     /// Stores every matrix of floats, and every layer's state, as f32.
@@ -261,6 +245,24 @@ impl Description {
     }
 }
 
+impl<'a> WeightSpec<'a> {
+    /// What tells it from the model's other weights.
+    pub fn name(self) -> &'a str {
+        match self {
+            Self::Matrix(matrix) => matrix.name(),
+            Self::Vector(vector) => &vector.name,
+        }
+    }
+
+    /// The memory that it takes on a device.
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Matrix(matrix) => matrix.bytes(),
+            Self::Vector(vector) => Storage::F32.bytes(vector.len),
+        }
+    }
+}
+
 impl Layer {
     /// A layer of attention, which keeps its own keys and values.
     pub fn new(
@@ -270,13 +272,16 @@ impl Layer {
         feed_forward: FeedForward,
     ) -> Self {
         let state = State::Paged { operand: Operand::Bf16 };
-        Self { mixer_norm, mixer: Mixer::Attention(attention), feed_forward_norm, feed_forward, state, device: 0 }
+        Self { mixer_norm, mixer: Mixer::Attention(attention), feed_forward_norm, feed_forward, state }
+    }
+
+    /// Its weights, in the order of [`Description::weights`].
+    pub fn weights(&self) -> Vec<WeightSpec<'_>> {
+        let mixer = self.mixer_norm.weights().chain(self.mixer.weights());
+        mixer.chain(self.feed_forward_norm.weights()).chain(self.feed_forward.weights()).collect()
     }
 
     fn unsupported(&self) -> Option<String> {
-        if self.device != 0 {
-            return Some(format!("a layer is on device {}, but a model has one device", self.device));
-        }
         if matches!(&self.feed_forward, FeedForward::Mixture { experts, .. } if experts.activation != Activation::SwiGlu)
         {
             return Some("only SwiGLU experts are supported".into());
@@ -335,7 +340,7 @@ impl NormSpec {
         Self { bias: Some(VectorSpec { name: format!("{module}.bias"), len }), ..Self::rms(module, len, epsilon) }
     }
 
-    fn weights(&self) -> impl Iterator<Item = WeightSpec<'_>> {
+    pub fn weights(&self) -> impl Iterator<Item = WeightSpec<'_>> {
         std::iter::once(&self.gain).chain(&self.bias).map(WeightSpec::Vector)
     }
 }

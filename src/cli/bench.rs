@@ -145,6 +145,7 @@ impl Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let operand = if args.f32 { Operand::F32 } else { Operand::Bf16 };
     let kernels = args.kernels(operand)?;
+    anyhow::ensure!(args.device.device.as_slice().len() == 1, "bench measures one device, so --device can't be a list");
     let mut device = Device::open(args.device.options())?;
     let mut engine = None;
     if args.wants(Work::Prefill) || args.wants(Work::Decode) {

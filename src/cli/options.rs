@@ -10,7 +10,7 @@ use samebits::checkpoint::{Checkpoint, DEFAULT_MODEL, Download, OnDownload, Open
 use samebits::engine::{Engine, Limits};
 use samebits::model::Model;
 use samebits::text::{Framing, Tokenizer};
-use samebits::{Device, DeviceOptions, Isa, Numerics, Target};
+use samebits::{Device, DeviceOptions, Isa, Numerics, Targets};
 use serde_json::Value;
 
 use super::output;
@@ -65,9 +65,9 @@ fn download_bars() -> OnDownload {
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
-    /// auto, cpu, cuda or cuda:N
+    /// auto, cpu, cuda or cuda:N; or a list such as cuda:0,cuda:1,cpu, to divide the layers by free memory
     #[arg(long, default_value_t)]
-    pub device: Target,
+    pub device: Targets,
     /// scalar, avx2, avx512, avx512-bf16 or neon [default: the CPU's fastest]
     #[arg(long)]
     pub isa: Option<Isa>,
@@ -84,28 +84,34 @@ pub struct DeviceArgs {
 }
 
 impl DeviceArgs {
+    /// The options of the first device.
     pub fn options(&self) -> DeviceOptions {
-        DeviceOptions { target: self.device, isa: self.isa, threads: self.threads, numerics: self.numerics }
+        let target = self.device.as_slice()[0];
+        DeviceOptions { target, isa: self.isa, threads: self.threads, numerics: self.numerics }
     }
 
-    /// Opens the device and packs the weights for it, while the tokenizer loads.
+    /// Opens the devices and packs the weights for them, while the tokenizer loads.
     pub fn load(&self, checkpoint: &Checkpoint) -> Result<(Model, Tokenizer)> {
-        let device = Device::open(self.options())?;
-        if let Some(reason) = device.fallback_reason() {
+        let devices = Device::open_all(&self.device, self.options())?;
+        if let Some(reason) = devices[0].fallback_reason() {
             output::note(format_args!("using the CPU: {reason}"));
         }
         checkpoint.fetch_tokenizer()?;
         let (model, tokenizer) = thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::load(checkpoint));
-            (Model::load(checkpoint, device), tokenizer.join().expect("loading a tokenizer doesn't panic"))
+            (Model::load_over(checkpoint, devices, None), tokenizer.join().expect("loading a tokenizer doesn't panic"))
         });
-        Ok((model?, tokenizer?))
+        let model = model?;
+        if model.devices().len() > 1 {
+            output::note(format_args!("using {}", model.placement()));
+        }
+        Ok((model, tokenizer?))
     }
 
     /// Says so if the model would run faster on this GPU in another profile.
     pub fn note_faster_profile(&self, model: &Model) {
         if !self.numerics_from_receipt
-            && let Some(faster) = model.device().faster_profile(model.operand())
+            && let Some(faster) = model.faster_profile()
         {
             output::note(format_args!(
                 "--numerics {faster} would be faster on this GPU, with other bits than portable"
@@ -129,7 +135,7 @@ pub struct EngineArgs {
     /// Guesses fill a step up to this many rows [default: 12 on a CPU, 16 on a GPU]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(..=MOST_ROWS))]
     pub draft_rows: Option<usize>,
-    /// The KV cache's budget in MiB [default: 4096 on a CPU, 80% of a GPU's free memory]
+    /// The budget in MiB for the KV cache and recurrent states, over all devices [default: 4096 on a CPU, 80% of a GPU's free memory]
     #[arg(long, value_name = "MIB", value_parser = count(1 << 24))]
     pub cache_memory: Option<usize>,
     /// Don't guess tokens ahead from a request's own context

@@ -66,8 +66,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let checkpoint = args.model.checkpoint()?;
     let mut engine = args.engine.engine(&checkpoint, &args.device)?;
     engine.model_mut().set_control(if control { Control::All } else { Control::Off });
-    let device = engine.model().device();
-    let running = format!("{} on {}, {} numerics", checkpoint.name(), device.name(), device.numerics());
+    let (devices, numerics) = (engine.model().device_names(), engine.model().device().numerics());
+    let running = format!("{} on {devices}, {numerics} numerics", checkpoint.name());
 
     let keys = api_key.iter().flat_map(|keys| keys.split_ascii_whitespace()).count();
     let options = ServerOptions {

@@ -19,14 +19,17 @@ use crate::ops::Repeated;
 const MOST_KEYS: usize = 1024;
 
 /// Everything that a run's launches depend on: the caller's key, and what the caller doesn't know to matter.
-type Key = (u64, Order, BatchLayout);
+type Key = (u64, Order, Vec<BatchLayout>);
 
 #[derive(Default)]
 pub struct Graphs {
     /// `None` for a run that has been issued but not captured.
     known: HashMap<Key, Option<Graph>>,
     frees: u64,
-    latest_batch: BatchLayout,
+    /// The batches that were loaded together last: a step has one for each of its page tables.
+    latest_batches: Vec<BatchLayout>,
+    /// Whether an op has used one of them, so that the next to be loaded belongs to another step.
+    batches_are_used: bool,
     current: Option<OpenRun>,
 }
 
@@ -39,18 +42,23 @@ struct OpenRun {
 
 impl Graphs {
     pub fn batch_loaded(&mut self, layout: BatchLayout) {
-        self.latest_batch = layout;
+        if std::mem::take(&mut self.batches_are_used) {
+            self.latest_batches.clear();
+        }
+        self.latest_batches.push(layout);
     }
 
     pub fn batch_used(&mut self, layout: BatchLayout) {
+        self.batches_are_used = true;
         if let Some(run) = &mut self.current {
-            run.reusable &= run.key.2 == layout;
+            run.reusable &= run.key.2.contains(&layout);
         }
     }
 
     pub fn begin(&mut self, key: u64, order: Order, stream: &mut Stream) -> Result<Repeated> {
         self.drop_stale(&stream.context);
-        let key = (key, order, self.latest_batch);
+        self.batches_are_used = true;
+        let key = (key, order, self.latest_batches.clone());
         let capturing = match self.known.get(&key) {
             Some(Some(graph)) => return graph.launch(stream).map(|()| Repeated::Replayed),
             Some(None) => true,

@@ -22,7 +22,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-pub use open::{DeviceOptions, Target};
+pub use open::{DeviceOptions, Target, Targets};
 
 use crate::Result;
 use crate::cpu::DefaultFloats;
@@ -140,7 +140,7 @@ impl Device {
     }
 }
 
-fn unique_id() -> u64 {
+pub(crate) fn unique_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }

@@ -1,5 +1,6 @@
 //! Choosing a back end.
 
+use std::collections::HashSet;
 use std::{fmt, str::FromStr};
 
 use super::{Device, Isa, cases};
@@ -11,7 +12,7 @@ use crate::{Error, Result, cpu};
 const MAX_THREADS: usize = 1024;
 
 /// The hardware to run on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Target {
     /// The first GPU if there is one that runs the profile and no instruction set is named, or else the CPU. See
     /// [`Device::fallback_reason`].
@@ -47,6 +48,52 @@ impl FromStr for Target {
             name: "device",
             problem: format!("must be auto, cpu, cuda or cuda:N, not {name:?}"),
         })
+    }
+}
+
+/// The hardware that a model's layers are divided over, in order, such as `cuda:0,cuda:1,cpu`. It may be one [`Target`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Targets(Vec<Target>);
+
+impl Targets {
+    /// Each of them. There is at least one.
+    pub fn as_slice(&self) -> &[Target] {
+        &self.0
+    }
+}
+
+impl Default for Targets {
+    fn default() -> Self {
+        Target::default().into()
+    }
+}
+
+impl From<Target> for Targets {
+    fn from(target: Target) -> Self {
+        Self(vec![target])
+    }
+}
+
+impl fmt::Display for Targets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(Target::to_string).collect::<Vec<_>>().join(","))
+    }
+}
+
+impl FromStr for Targets {
+    type Err = Error;
+
+    fn from_str(names: &str) -> Result<Self> {
+        let targets: Vec<Target> = names.split(',').map(|name| name.trim().parse()).collect::<Result<_>>()?;
+        let mut seen = HashSet::new();
+        let problem = if targets.len() > 1 && targets.contains(&Target::Auto) {
+            "must name each device of a list, so auto can't be in one".into()
+        } else if let Some(repeated) = targets.iter().find(|&target| !seen.insert(target)) {
+            format!("names {repeated} twice")
+        } else {
+            return Ok(Self(targets));
+        };
+        Err(Error::Parameter { name: "device", problem })
     }
 }
 
@@ -99,6 +146,21 @@ impl Device {
                 Err(reason) => Ok(Self { fallback_reason: Some(reason.to_string()), ..cpu()? }),
             },
         }
+    }
+
+    /// Opens each of `targets` in place of `options.target`. The instruction set is for the CPU among them.
+    pub fn open_all(targets: &Targets, options: DeviceOptions) -> Result<Vec<Self>> {
+        let has_cpu = targets.0.contains(&Target::Cpu);
+        let open = |&target: &Target| {
+            let isa = options.isa.filter(|_| target == Target::Cpu || !has_cpu);
+            Self::open(DeviceOptions { target, isa, ..options })
+        };
+        targets.0.iter().map(open).collect()
+    }
+
+    /// The hardware that it is, which is never [`Target::Auto`].
+    pub fn target(&self) -> Target {
+        self.gpu.map_or(Target::Cpu, Target::Cuda)
     }
 
     /// Why [`Target::Auto`] took the CPU although the machine has an NVIDIA GPU, in one line.

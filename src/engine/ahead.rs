@@ -1,12 +1,13 @@
 //! Running ahead: a decode step's forward pass is issued before the host has seen the tokens that it takes, so a GPU
 //! computes while the host reads the last step's results and the caller uses them.
 //!
-//! Such a pass writes only each request's next position, which no one has been promised. So it can be dropped, whole
-//! or row by row, and it changes no event.
+//! Such a pass writes only each request's next position, which no one has been promised, and leaves recurrent state in
+//! a slot of its own. So it can be dropped, whole or row by row, and it changes no event.
 
 use super::{Engine, Slot};
 use crate::Result;
-use crate::ops::{Pick, Reading, Readout, Sequence};
+use crate::model::Places;
+use crate::ops::{Pick, Reading, Readout};
 
 /// How far an engine is ahead of its steps.
 pub(super) enum Ahead {
@@ -60,15 +61,15 @@ impl Engine {
             _ => None,
         };
         let Some(next) = next else { return Ok(Ahead::Ready) };
-        let (mut picks, mut sequences, mut end) = (Vec::new(), Vec::new(), 0);
+        let (mut picks, mut places, mut end) = (Vec::new(), Places::new(self.model.layout()), 0);
         for (slot, count) in next.iter().zip(counts) {
             end += *count as u32;
-            if let Some(Slot { id, start, rows, .. }) = *slot {
+            if let Some(slot) = slot {
                 picks.push(end - 1);
-                sequences.push(Sequence { start, rows, pages: self.scheduler.running[&id].pages.clone() });
+                self.scheduler.running[&slot.id].holding.place(&self.scheduler.pools, slot, &mut places);
             }
         }
-        self.model.run_ahead(reading, &picks, sequences, &mut self.cache)?;
+        self.model.run_ahead(reading, &picks, places, &mut self.cache)?;
         Ok(Ahead::Issued(next.into_iter().flatten().collect()))
     }
 }

@@ -17,7 +17,8 @@ pub struct Limits {
     /// Running requests hold at most this many positions of the cache, except that the oldest may hold all of it.
     pub cache_positions: usize,
     /// Prefixes that no request uses are kept up to this many positions, or up to the most that running requests
-    /// have ever held if that is more. Past that they are overwritten before untouched memory is.
+    /// have ever held if that is more. Past that they are overwritten before untouched memory is. A snapshot of
+    /// recurrent state counts as 512.
     pub idle_positions: usize,
 }
 
@@ -72,7 +73,7 @@ pub struct Counters {
     pub running: usize,
     /// Requests that wait now.
     pub waiting: usize,
-    /// The pages of the cache.
+    /// The pages of the cache. Layers with a window have pages of their own, which count too.
     pub pages: usize,
     /// Pages that running requests hold now.
     pub pages_in_use: usize,
@@ -80,6 +81,12 @@ pub struct Counters {
     pub pages_idle: usize,
     /// Pages that have ever been handed out. On a CPU only these take memory.
     pub pages_touched: usize,
+    /// The memory of all the pages and recurrent states.
+    pub cache_bytes: usize,
+    /// The memory of those that running requests hold now.
+    pub cache_bytes_in_use: usize,
+    /// The memory of those that have been handed out, which is all that the cache takes on a CPU.
+    pub cache_bytes_touched: usize,
     /// Forward passes.
     pub steps: u64,
     /// Rows in those passes.

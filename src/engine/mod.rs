@@ -5,29 +5,35 @@
 //! scheduler decides changes a request's events.
 
 mod ahead;
-mod cache;
+mod budget;
 mod chooser;
 mod draft;
+mod holding;
 mod limits;
 mod pages;
+mod pools;
 mod queue;
 mod request;
 mod scheduler;
+mod snapshots;
 mod state;
 
 use std::ops::ControlFlow;
 
 use ahead::Ahead;
+use budget::Budget;
 use chooser::Chooser;
 pub use limits::{Counters, Limits, Slot};
+use pages::PageManager;
+use pools::Pools;
 pub use queue::Queue;
 pub use request::{Completion, Event, Finish, Request, RequestId};
 use scheduler::Scheduler;
 use state::RequestState;
 
 use crate::checkpoint::Checkpoint;
-use crate::model::{Model, Step};
-use crate::ops::{KvCache, Outcome, PAGE, Reading, Sequence};
+use crate::model::{Cache, Model, PlacedStep, Places};
+use crate::ops::{Outcome, Reading};
 use crate::text::{TextStream, Tokenizer};
 use crate::{Device, Error, Result};
 
@@ -48,7 +54,8 @@ use crate::{Device, Error, Result};
 pub struct Engine {
     model: Model,
     tokenizer: Tokenizer,
-    cache: KvCache,
+    cache: Cache,
+    budget: Budget,
     scheduler: Scheduler,
     submitted: u64,
     /// The events that the next step returns.
@@ -66,15 +73,26 @@ impl Engine {
         Self::new(Model::load(checkpoint, device)?, Tokenizer::load(checkpoint)?, None)
     }
 
-    /// An engine whose KV cache takes at most `memory` bytes. The default is 4 GiB on a CPU, where a page takes
+    /// An engine whose cache takes at most `memory` bytes, over all devices and kinds of state. The default is
+    /// 4 GiB on a CPU, where a page takes
     /// memory only once it is written, and 80% of a GPU's free memory, or less if a full batch can't use that much.
     /// Where a CPU can't reserve twice the default, the default shrinks.
     pub fn new(mut model: Model, tokenizer: Tokenizer, memory: Option<usize>) -> Result<Self> {
-        let limits = Limits::for_device(model.device());
-        let cache = cache::allocate(&mut model, memory, limits.max_batch)?;
-        let scheduler = Scheduler::new(limits, cache.shape().pages);
+        // Steps go at the pace of the slowest device.
+        let cpu = model.devices().map(|(device, _)| device).find(|device| device.is_cpu());
+        let limits = Limits::for_device(cpu.unwrap_or(model.device()));
+        let budget = Budget::new(&mut model, memory, limits.max_batch)?;
+        let size = budget.size(model.layout(), 0);
+        let (cache, scheduler) =
+            (model.cache_of_size(&size)?, Scheduler::new(limits, Pools::new(model.layout(), &size)));
         let ahead = if model.device().prefers_run_ahead() { Ahead::Ready } else { Ahead::Off };
-        Ok(Self { model, tokenizer, cache, scheduler, submitted: 0, events: Vec::new(), last_batch: Vec::new(), ahead })
+        let (events, last_batch) = Default::default();
+        Ok(Self { model, tokenizer, cache, budget, scheduler, submitted: 0, events, last_batch, ahead })
+    }
+
+    /// The most positions that one request can reach, within the model's context and the cache's budget.
+    pub fn capacity(&self) -> usize {
+        self.budget.positions.min(self.model.config().context)
     }
 
     /// Checks a request and queues it.
@@ -93,7 +111,7 @@ impl Engine {
         let text = if drops_space { text.starting_message() } else { text };
         let prompt_len = request.prompt.len();
         let state = RequestState::new(request, context, chooser, text);
-        check_room(&state, self.scheduler.pages.capacity())?;
+        check_room(&state, &self.budget, &self.model)?;
         let id = self.next_id();
         if state.has_read_all() {
             state.finish(Finish::Length, &mut |event| self.events.push((id, event)));
@@ -159,8 +177,16 @@ impl Engine {
     pub fn step(&mut self) -> Result<Vec<(RequestId, Event)>> {
         let issued = self.take_issued();
         let is_issued = issued.is_some();
+        if !is_issued {
+            self.refit_cache()?;
+        }
         let slots = issued.unwrap_or_else(|| self.scheduler.schedule());
-        let outcomes = if slots.is_empty() { Vec::new() } else { self.forward(&slots, is_issued)? };
+        let outcomes = if slots.is_empty() { Ok(Vec::new()) } else { self.forward(&slots, is_issued) };
+        if outcomes.is_err() && self.model.layout().is_recurrent() {
+            // The pass may have overwritten some layers' states.
+            slots.iter().for_each(|slot| _ = self.scheduler.preempt(slot.id));
+        }
+        let outcomes = outcomes?;
         self.last_batch.clear();
         for (slot, outcomes) in slots.into_iter().zip(outcomes) {
             // A pass that was issued ahead may have rows for requests that have left since.
@@ -181,7 +207,7 @@ impl Engine {
         let (reading, counts) =
             if is_issued { (self.read_issued(slots)?, vec![1; slots.len()]) } else { self.start(slots)? };
         let ahead = self.run_ahead(slots, &counts, &reading)?;
-        let mut outcomes = self.model.device_mut().finish_reading(reading)?.into_iter();
+        let mut outcomes = self.model.finish_reading(reading)?.into_iter();
         self.ahead = ahead;
         self.scheduler.counters.steps += 1;
         self.scheduler.counters.rows += slots.iter().map(|slot| slot.rows as u64).sum::<u64>();
@@ -190,28 +216,28 @@ impl Engine {
 
     /// Issues the slots' forward pass. Returns its reading, and how many rows of that each slot has.
     fn start(&mut self, slots: &[Slot]) -> Result<(Reading, Vec<usize>)> {
-        let (mut tokens, mut sequences, mut outputs, mut readouts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let mut counts = Vec::new();
+        let (mut tokens, mut outputs, mut readouts, mut counts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let mut places = Places::new(self.model.layout());
         for slot in slots {
             let state = &self.scheduler.running[&slot.id];
             let wanted = state.readouts(slot);
             tokens.extend(state.inputs(slot));
-            sequences.push(Sequence { start: slot.start, rows: slot.rows, pages: state.pages.clone() });
+            state.holding.place(&self.scheduler.pools, slot, &mut places);
             outputs.extend((tokens.len() - wanted.len()) as u32..tokens.len() as u32);
             counts.push(wanted.len());
             readouts.extend(wanted);
         }
-        let step = Step { tokens: &tokens, sequences, outputs: &outputs, readouts: &readouts };
+        let step = PlacedStep { tokens: &tokens, places, outputs: &outputs, readouts: &readouts };
         let reading = match self.ahead {
             Ahead::Ready => self.model.start_step(step, &mut self.cache)?,
-            _ => Reading::Done(self.model.step(step, &mut self.cache)?),
+            _ => Reading::Done(self.model.step_placed(step, &mut self.cache)?),
         };
         Ok((reading, counts))
     }
 
     /// Moves a request on by what its slot computed. An error is that request's own.
     fn postprocess(&mut self, slot: &Slot, outcomes: Vec<Result<Outcome>>) -> Result<()> {
-        let Scheduler { running, pages, counters, .. } = &mut self.scheduler;
+        let Scheduler { running, pools, counters, .. } = &mut self.scheduler;
         let state = running.get_mut(&slot.id).expect("a slot's request is running");
         let mut emit = |event: Event| {
             counters.output_tokens += u64::from(matches!(event, Event::Token(_)));
@@ -219,25 +245,18 @@ impl Engine {
         };
         let has_logits = !outcomes.is_empty();
         let finish = match state.advance(slot, outcomes, &mut emit) {
-            Ok(finish) => finish,
-            Err(error) => {
-                // Its keys and values may hold NaN, which no other request must be given.
-                state.pages.iter().for_each(|&page| pages.forget(page));
-                return Err(error);
+            Err(Error::Logits) => {
+                // Its state may hold NaN, which no other request must be given.
+                state.holding.withdraw(pools);
+                return Err(Error::Logits);
             }
+            finish => finish?,
         };
         let known_end = slot.start + slot.rows - slot.drafts;
         counters.drafted_tokens += slot.drafts as u64;
         counters.accepted_tokens += (state.computed - known_end) as u64;
-        // Only good logits show that the keys and values before them are finite.
-        if has_logits {
-            state.publish(pages);
-        }
-        let Some(reason) = finish else {
-            let needed = state.known_rows().div_ceil(PAGE);
-            pages.release(&mut state.pages, needed);
-            return check_room(state, pages.capacity());
-        };
+        state.settle(pools, slot, has_logits);
+        let Some(reason) = finish else { return check_room(state, &self.budget, &self.model) };
         let state = self.scheduler.remove(slot.id).expect("a slot's request is running");
         state.finish(reason, &mut |event| self.events.push((slot.id, event)));
         Ok(())
@@ -292,14 +311,19 @@ impl Engine {
 
     /// The present load, and totals since the engine was made.
     pub fn counters(&self) -> Counters {
-        let Scheduler { running, waiting, pages, counters, .. } = &self.scheduler;
+        let Scheduler { running, waiting, pools, counters, .. } = &self.scheduler;
+        let counts = [PageManager::capacity, PageManager::in_use, PageManager::idle, PageManager::touched];
+        let [all, in_use, idle, touched] = counts.map(|count| pools.count(count));
         Counters {
             running: running.len(),
             waiting: waiting.len(),
-            pages: pages.capacity(),
-            pages_in_use: pages.in_use(),
-            pages_idle: pages.idle(),
-            pages_touched: pages.touched(),
+            pages: all.pages.iter().sum(),
+            pages_in_use: in_use.pages.iter().sum(),
+            pages_idle: idle.pages.iter().sum(),
+            pages_touched: touched.pages.iter().sum(),
+            cache_bytes: self.model.layout().bytes(&all),
+            cache_bytes_in_use: self.model.layout().bytes(&in_use),
+            cache_bytes_touched: self.model.layout().bytes(&touched),
             ..*counters
         }
     }
@@ -320,7 +344,7 @@ impl Engine {
 
     /// Forgets every cached prefix.
     pub fn clear_prefix_cache(&mut self) {
-        self.scheduler.pages.forget_all();
+        self.scheduler.pools.managers().for_each(PageManager::forget_all);
     }
 
     /// The model.
@@ -341,10 +365,13 @@ impl Engine {
 }
 
 /// A request that has outgrown the whole cache fails: ending it quietly would let the budget change a result.
-fn check_room(state: &RequestState, pages: usize) -> Result<()> {
-    let (needed, capacity) = (state.known_rows(), pages * PAGE);
+fn check_room(state: &RequestState, budget: &Budget, model: &Model) -> Result<()> {
+    let (needed, capacity) = (state.known_rows(), budget.positions);
     if needed <= capacity {
         return Ok(());
     }
-    Err(Error::Request(format!("the request needs {needed} positions, but the KV cache has memory for {capacity}")))
+    let mib = model.cache_bytes(needed).div_ceil(1 << 20);
+    Err(Error::Request(format!(
+        "the request needs {needed} positions, but the KV cache has memory for {capacity}; they would take {mib} MiB"
+    )))
 }

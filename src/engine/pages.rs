@@ -1,4 +1,5 @@
-//! Who holds each page of the KV cache, and which pages hold a known prefix.
+//! Who holds each page of one table of the cache, and which pages hold a known prefix. Slots of recurrent state are
+//! managed in the same way: a slot is named by the hash of the page that it follows.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -56,6 +57,10 @@ impl PageManager {
         self.touched() - self.free.len() - self.idle()
     }
 
+    pub fn available(&self) -> usize {
+        self.capacity - self.in_use()
+    }
+
     /// A page to write. Fewer than `capacity` must be in use.
     ///
     /// Touching a page costs a CPU its memory for good, so that comes last once `keep_idle` pages are idle.
@@ -76,6 +81,19 @@ impl PageManager {
         page
     }
 
+    pub fn contains(&self, hash: &PrefixHash) -> bool {
+        self.by_hash.contains_key(hash)
+    }
+
+    /// Whether more than one request holds a page.
+    pub fn is_shared(&self, page: u32) -> bool {
+        self.pages[page as usize].holders > 1
+    }
+
+    pub fn is_published(&self, page: u32) -> bool {
+        self.pages[page as usize].hash.is_some()
+    }
+
     /// Takes a share in the page that holds `hash`, if there is one.
     pub fn share(&mut self, hash: &PrefixHash) -> Option<u32> {
         let page = *self.by_hash.get(hash)?;
@@ -94,6 +112,14 @@ impl PageManager {
         }
     }
 
+    /// Takes `hash` out of the prefix cache, whether or not its page is in use.
+    pub fn withdraw(&mut self, hash: &PrefixHash) {
+        if let Some(page) = self.share(hash) {
+            self.forget(page);
+            self.release(page);
+        }
+    }
+
     /// Withdraws a page that is in use from the prefix cache.
     pub fn forget(&mut self, page: u32) {
         if let Some(hash) = self.pages[page as usize].hash.take() {
@@ -109,22 +135,19 @@ impl PageManager {
         self.free.extend(std::mem::take(&mut self.idle).into_values());
     }
 
-    /// Gives up the pages of `held` after the first `keep`.
-    pub fn release(&mut self, held: &mut Vec<u32>, keep: usize) {
-        // Last first, so that a prefix is evicted from its end: a page is of no use without those before it.
-        for page in held.drain(keep.min(held.len())..).rev() {
-            let entry = &mut self.pages[page as usize];
-            entry.holders -= 1;
-            if entry.holders > 0 {
-                continue;
-            }
-            if entry.hash.is_some() {
-                self.releases += 1;
-                entry.released = self.releases;
-                self.idle.insert(self.releases, page);
-            } else {
-                self.free.push(page);
-            }
+    /// Gives up a share in a page. Idle pages are overwritten in the order of their release.
+    pub fn release(&mut self, page: u32) {
+        let entry = &mut self.pages[page as usize];
+        entry.holders -= 1;
+        if entry.holders > 0 {
+            return;
+        }
+        if entry.hash.is_some() {
+            self.releases += 1;
+            entry.released = self.releases;
+            self.idle.insert(self.releases, page);
+        } else {
+            self.free.push(page);
         }
     }
 }

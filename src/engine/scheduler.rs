@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use super::pages::PageManager;
+use super::holding::Shortage;
+use super::pools::{Allowance, Pools};
 use super::state::RequestState;
 use super::{Counters, Limits, RequestId, Slot};
-use crate::ops::PAGE;
 
 pub(super) struct Scheduler {
     pub limits: Limits,
-    pub pages: PageManager,
-    /// Each of these holds the pages for all its computed rows. A waiting request holds none.
+    pub pools: Pools,
+    /// Each of these holds the state of its computed rows. A waiting request holds none.
     pub running: BTreeMap<RequestId, Box<RequestState>>,
     pub waiting: BTreeMap<RequestId, Box<RequestState>>,
     pub counters: Counters,
+    /// Whether the latest step left a request waiting for want of a window's pages or a slot.
+    pub is_crowded: bool,
 }
 
 /// The step that is being put together.
@@ -24,9 +26,9 @@ struct Schedule {
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits, pages: usize) -> Self {
+    pub fn new(limits: Limits, pools: Pools) -> Self {
         let (running, waiting) = Default::default();
-        Self { limits, pages: PageManager::new(pages), running, waiting, counters: Counters::default() }
+        Self { limits, pools, running, waiting, counters: Counters::default(), is_crowded: false }
     }
 
     /// The slots of the next step, with their pages reserved and their drafts made.
@@ -37,10 +39,12 @@ impl Scheduler {
             Schedule { slots: Vec::new(), prefill_budget: if decoding { mixed_chunk.min(chunk) } else { chunk } };
 
         let preemptions = self.counters.preemptions;
-        for id in self.running.keys().copied().take(max_batch).collect::<Vec<_>>() {
-            if self.make_room(id) {
-                self.add(&mut schedule, Slot { id, start: 0, rows: 0, drafts: 0, cached: 0, resumed: false });
-            }
+        self.is_crowded = false;
+        // All get what they must have before any gets a chunk or a draft.
+        let mut ids: Vec<_> = self.running.keys().copied().take(max_batch).collect();
+        ids.retain(|&id| self.make_room(id));
+        for id in ids {
+            self.add(&mut schedule, Slot { id, start: 0, rows: 0, drafts: 0, cached: 0, resumed: false });
         }
         while self.counters.preemptions == preemptions && schedule.prefill_budget > 0 && self.running.len() < max_batch
         {
@@ -48,11 +52,17 @@ impl Scheduler {
             self.add(&mut schedule, slot);
         }
         self.speculate(&mut schedule.slots);
+        if self.pools.slots.is_some() {
+            for slot in &schedule.slots {
+                let (state, pools, allowance) = self.request(slot.id);
+                state.holding.plan_snapshots(pools, allowance, slot);
+            }
+        }
         schedule.slots
     }
 
     /// For each of `slots`, whose tokens aren't known yet, its request's slot in the next step if it needs one. That is
-    /// one more row, with its page reserved.
+    /// one more row, with its room reserved.
     ///
     /// `None` if the next step could do better by waiting for the tokens: with a new request, a prefill or a guess.
     pub fn schedule_ahead(&mut self, slots: &[Slot]) -> Option<Vec<Option<Slot>>> {
@@ -77,30 +87,42 @@ impl Scheduler {
         if rows == 0 || running < self.running.len() || could_admit {
             return None;
         }
-        next.iter().flatten().all(|slot| self.reserve(slot.id, slot.start + 1) > slot.start).then_some(next)
+        let has_room = |slot: &Slot| {
+            let (state, pools, allowance) = self.request(slot.id);
+            state.holding.plan_tentative(pools, allowance, slot.start, slot.start + 1) > slot.start
+        };
+        next.iter().flatten().all(has_room).then_some(next)
     }
 
     /// Takes a request out, and frees its pages.
     pub fn remove(&mut self, id: RequestId) -> Option<Box<RequestState>> {
         let mut state = self.running.remove(&id).or_else(|| self.waiting.remove(&id))?;
-        self.pages.release(&mut state.pages, 0);
+        state.holding.release(&mut self.pools);
         Some(state)
     }
 
-    /// Sends a running request back to wait. It keeps its tokens, and will compute their keys and values again.
+    /// Sends a running request back to wait. It keeps its tokens, and will compute their state again.
     pub fn preempt(&mut self, id: RequestId) -> bool {
         let Some(mut state) = self.running.remove(&id) else { return false };
-        self.pages.release(&mut state.pages, 0);
+        state.holding.release(&mut self.pools);
         state.preempted = true;
         self.waiting.insert(id, state);
         self.counters.preemptions += 1;
         true
     }
 
-    /// Gives a request pages for all its known rows, at the cost of the newest requests. False if it was one of them.
+    /// A running request, with what it may take of the pools.
+    fn request(&mut self, id: RequestId) -> (&mut RequestState, &mut Pools, Allowance) {
+        let allowance = Allowance::new(&self.limits, self.running.keys().next() == Some(&id));
+        (self.running.get_mut(&id).expect("only a running request has state"), &mut self.pools, allowance)
+    }
+
+    /// Gives a request room to take a step, at the cost of the newest requests. False if it was one of them.
     fn make_room(&mut self, id: RequestId) -> bool {
-        while let Some(rows) = self.running.get(&id).map(|state| state.known_rows()) {
-            if self.reserve(id, rows) == rows {
+        while self.running.contains_key(&id) {
+            let (state, pools, allowance) = self.request(id);
+            let known = state.known_rows();
+            if state.holding.make_room(pools, allowance, state.computed, known) {
                 return true;
             }
             let (&newest, _) = self.running.last_key_value().expect("this request is running");
@@ -109,59 +131,44 @@ impl Scheduler {
         false
     }
 
-    /// Gives a running request pages for up to `positions`, and returns how many of those it has room for.
-    fn reserve(&mut self, id: RequestId, positions: usize) -> usize {
-        let is_oldest = self.running.keys().next() == Some(&id);
-        let available = self.available_pages(is_oldest);
-        let held = &mut self.running.get_mut(&id).expect("only a running request has pages").pages;
-        for _ in 0..positions.div_ceil(PAGE).saturating_sub(held.len()).min(available) {
-            held.push(self.pages.allocate(self.limits.idle_positions / PAGE));
-        }
-        positions.min(held.len() * PAGE)
-    }
-
-    fn available_pages(&self, for_oldest: bool) -> usize {
-        let limit = if for_oldest { usize::MAX } else { self.limits.cache_positions / PAGE };
-        limit.min(self.pages.capacity()).saturating_sub(self.pages.in_use())
-    }
-
-    /// Starts the oldest waiting request, if there are pages for it.
+    /// Starts the oldest waiting request, if there is room for it.
     fn admit(&mut self) -> Option<Slot> {
         let (id, mut state) = self.waiting.pop_first()?;
-        let missing = state.take_cached_prefix(&mut self.pages);
+        state.take_cached_prefix(&mut self.pools);
+        let (allowance, known) = (Allowance::new(&self.limits, self.running.is_empty()), state.known_rows());
+        let shortage = state.holding.shortage(&self.pools, allowance, known, self.running.len());
+        self.is_crowded = shortage == Some(Shortage::WindowsOrSlots);
         // Samples of one prompt arrive together. One computes it, and the others wait to share it.
-        let on_its_way =
-            missing.is_some_and(|hash| self.running.values().any(|other| other.will_publish(state.pages.len(), hash)));
-        // A page to spare for each running request keeps the newcomer from being preempted at once.
-        let needed = state.known_rows().div_ceil(PAGE) - state.pages.len() + self.running.len();
-        if on_its_way || needed > self.available_pages(self.running.is_empty()) {
-            self.pages.release(&mut state.pages, 0);
+        let must_wait = shortage.is_some() || self.running.values().any(|other| state.awaits(other));
+        if must_wait || !state.holding.make_room(&mut self.pools, allowance, state.computed, known) {
+            state.holding.release(&mut self.pools);
             self.waiting.insert(id, state);
             return None;
         }
         let slot = Slot { id, start: 0, rows: 0, drafts: 0, cached: state.computed, resumed: state.preempted };
         self.counters.cached_tokens += slot.cached as u64;
-        let rows = state.known_rows();
         self.running.insert(id, state);
-        self.reserve(id, rows);
         Some(slot)
     }
 
-    /// Adds a request's known rows, and then its expected ones, as far as the step's share of prefill goes.
+    /// Adds a request's known rows, and then its expected ones, as far as the step's share of prefill and the windows'
+    /// pages go.
     fn add(&mut self, schedule: &mut Schedule, slot: Slot) {
-        let state = &self.running[&slot.id];
-        let (start, known) = (state.computed, state.known_rows());
-        let (mut rows, mut expected) = (1, Vec::new());
-        if !state.is_decoding() {
-            rows = schedule.prefill_budget.min(known - start);
-            schedule.prefill_budget -= rows;
-            expected = state.expected(schedule.prefill_budget);
+        let (state, pools, allowance) = self.request(slot.id);
+        let (start, known, is_decoding) = (state.computed, state.known_rows(), state.is_decoding());
+        let wanted = if is_decoding { known } else { known.min(start.saturating_add(schedule.prefill_budget)) };
+        let end = state.holding.reserve(pools, allowance, wanted);
+        if end == start {
+            return;
         }
-        let mut slot = Slot { start, rows, ..slot };
-        schedule.prefill_budget -= self.set_draft(&mut slot, expected);
-        if rows > 0 {
-            schedule.slots.push(slot);
+        state.holding.plan_certain(pools, end);
+        let mut slot = Slot { start, rows: end - start, ..slot };
+        if !is_decoding {
+            schedule.prefill_budget -= slot.rows;
+            let expected = state.expected(schedule.prefill_budget);
+            schedule.prefill_budget -= self.set_draft(&mut slot, expected);
         }
+        schedule.slots.push(slot);
     }
 
     /// Spends the rows that a small step has to spare on guesses.
@@ -176,13 +183,17 @@ impl Scheduler {
         }
     }
 
-    /// Puts as much of `draft` after a slot's rows as there are pages for, and returns how much. It preempts nobody.
+    /// Puts as much of `draft` after a slot's rows as there is room for, and returns how much. It preempts nobody.
     fn set_draft(&mut self, slot: &mut Slot, mut draft: Vec<u32>) -> usize {
+        let (state, pools, allowance) = self.request(slot.id);
         let end = slot.start + slot.rows;
-        draft.truncate(self.reserve(slot.id, end + draft.len()) - end);
+        if end < state.known_rows() {
+            return 0;
+        }
+        draft.truncate(state.holding.plan_tentative(pools, allowance, end, end + draft.len()) - end);
         slot.drafts = draft.len();
         slot.rows += slot.drafts;
-        self.running.get_mut(&slot.id).expect("a slot's request is running").draft = draft;
+        state.draft = draft;
         slot.drafts
     }
 }

@@ -6,11 +6,12 @@ use std::borrow::Cow;
 
 use super::chooser::Chooser;
 use super::draft::Drafter;
-use super::pages::{PageManager, PrefixHash};
+use super::holding::Holding;
+use super::pools::Pools;
 use super::{Event, Finish, Request, Slot};
 use crate::Result;
 use crate::numerics::digest::Digest;
-use crate::ops::{Outcome, PAGE, Pick, Readout};
+use crate::ops::{Outcome, Pick, Readout};
 use crate::text::TextStream;
 
 pub(super) struct RequestState {
@@ -28,15 +29,12 @@ pub(super) struct RequestState {
     /// The whole expected output; empty once it has proved wrong.
     expected: Vec<u32>,
     drafter: Option<Drafter>,
-    /// The hashes of the first pages, if it uses the prefix cache.
-    hashes: Option<Vec<PrefixHash>>,
-    cache_scope: PrefixHash,
-    /// How many of its pages the prefix cache has been offered.
-    published: usize,
+    /// The rows of a guess that were right, but must be computed again for the recurrent state after them.
+    behind: usize,
 
     /// The rows that are in the cache.
     pub computed: usize,
-    pub pages: Vec<u32>,
+    pub holding: Holding,
     /// The unconfirmed tokens that follow `tokens` in this step.
     pub draft: Vec<u32>,
     pub preempted: bool,
@@ -56,11 +54,9 @@ impl RequestState {
             top_logprobs: request.top_logprobs,
             expected: request.expected,
             drafter: request.speculation.then(Drafter::new),
-            hashes: request.prefix_cache.then(Vec::new),
-            cache_scope: PrefixHash(request.cache_scope),
-            published: 0,
+            behind: 0,
             computed: 0,
-            pages: Vec::new(),
+            holding: Holding::new(prompt_len, request.prefix_cache, request.cache_scope),
             draft: Vec::new(),
             preempted: false,
             tokens: request.prompt,
@@ -69,12 +65,18 @@ impl RequestState {
 
     /// The rows that are needed and whose tokens are known. The last token of all needs no row.
     pub fn known_rows(&self) -> usize {
-        self.tokens.len().min(self.max_len - 1)
+        self.tokens.len().min(self.most_rows())
     }
 
-    /// Whether it goes one row at a time.
+    /// The rows that it needs unless its output ends early.
+    pub fn most_rows(&self) -> usize {
+        self.max_len - 1
+    }
+
+    /// Whether it goes one token at a time.
     pub fn is_decoding(&self) -> bool {
-        self.output_len() > 0 && self.computed + 1 == self.tokens.len() && self.expected.len() <= self.output_len()
+        let is_at_the_end = self.computed + self.behind + 1 == self.tokens.len();
+        self.output_len() > 0 && is_at_the_end && self.expected.len() <= self.output_len()
     }
 
     /// Whether `slot` ends by sampling one token, with no draft in it and no expected token after it.
@@ -106,37 +108,30 @@ impl RequestState {
         self.drafter.as_mut().map_or_else(Vec::new, |drafter| drafter.draft(&self.tokens, room))
     }
 
-    /// Starts again from the longest prefix in the cache, and returns the hash of the first page that it lacked.
-    pub fn take_cached_prefix(&mut self, pages: &mut PageManager) -> Option<PrefixHash> {
-        self.extend_hashes(self.tokens.len());
+    /// Starts again from the longest prefix in the cache.
+    pub fn take_cached_prefix(&mut self, pools: &mut Pools) {
+        self.holding.hash(&self.tokens);
         // The cache holds no logits, so a row whose logits are wanted is computed again.
-        let usable = self.hashes.as_deref().map_or(&[][..], |hashes| &hashes[..self.next_readout / PAGE]);
-        self.pages = usable.iter().map_while(|hash| pages.share(hash)).collect();
-        (self.published, self.computed) = (self.pages.len(), self.pages.len() * PAGE);
-        usable.get(self.pages.len()).copied()
+        (self.computed, self.behind) = (self.holding.take_prefix(pools, self.next_readout), 0);
     }
 
-    /// Whether it has yet to publish `hash`, as its page number `index`.
-    pub fn will_publish(&self, index: usize, hash: PrefixHash) -> bool {
-        self.published <= index && self.hashes.as_ref().is_some_and(|hashes| hashes.get(index) == Some(&hash))
+    /// Whether a running request is computing more of the prefix that this one has just taken.
+    pub fn awaits(&self, other: &Self) -> bool {
+        self.holding.awaits(&other.holding, other.computed, self.next_readout)
     }
 
-    /// Offers its full pages to the prefix cache.
-    pub fn publish(&mut self, pages: &mut PageManager) {
-        self.extend_hashes(self.computed);
-        let Some(hashes) = &self.hashes else { return };
-        let full = self.computed / PAGE;
-        for (&page, &hash) in self.pages.iter().zip(hashes).take(full).skip(self.published) {
-            pages.publish(page, hash);
+    /// Settles what it holds of the cache, after [`advance`](Self::advance).
+    pub fn settle(&mut self, pools: &mut Pools, slot: &Slot, has_logits: bool) {
+        let right = self.computed;
+        self.holding.hash(&self.tokens[..right]);
+        self.computed = self.holding.settle(pools, slot, right);
+        self.behind = self.behind.min(right - self.computed);
+        // Only good logits show that the keys and values before them are finite.
+        if has_logits {
+            self.holding.publish(pools, self.computed);
         }
-        self.published = full;
-    }
-
-    fn extend_hashes(&mut self, positions: usize) {
-        let Some(hashes) = &mut self.hashes else { return };
-        for tokens in self.tokens[..positions].chunks_exact(PAGE).skip(hashes.len()) {
-            hashes.push(hashes.last().unwrap_or(&self.cache_scope).next(tokens));
-        }
+        let known = self.known_rows();
+        self.holding.trim(pools, self.computed, known);
     }
 
     /// The input of each row of `slot`.
@@ -173,7 +168,7 @@ impl RequestState {
         let was_guess = self.is_decoding() && slot.drafts > 0;
         let mut draft = std::mem::take(&mut self.draft).into_iter();
         let confirmed = slot.start + slot.rows - slot.drafts;
-        self.computed = confirmed;
+        (self.computed, self.behind) = (confirmed, if was_guess { slot.drafts } else { 0 });
         for outcome in outcomes {
             let outcome = outcome?;
             self.next_readout += 1;

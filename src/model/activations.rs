@@ -18,8 +18,10 @@ pub(super) struct Activations {
 }
 
 impl Activations {
-    pub fn new(device: &mut Device, program: &Program, capacity: usize) -> Result<Self> {
-        let head_capacity = capacity.min(most_logit_rows(device, program.buffers[program.logits].cols));
+    /// Only the last of a model's devices has room for logits.
+    pub fn new(device: &mut Device, program: &Program, capacity: usize, is_last: bool) -> Result<Self> {
+        let vocabulary = program.buffers[program.logits].cols;
+        let head_capacity = if is_last { capacity.min(most_logit_rows(device, vocabulary)) } else { 1 };
         let mut allocate = |id: BufferId, rows: usize| {
             let buffer = program.buffers[id];
             let format = match buffer.input_of {

@@ -2,25 +2,26 @@
 
 use std::mem;
 
+use super::cache::CacheView;
 use super::inputs::Inputs;
 use super::load::Packed;
 use super::program::{Action, Attend, BufferId, Instruction, Phase};
 use super::{Control, Probe, Probed};
-use crate::ops::{Attention, Epilogue, Experts, HeadNorms, KvCache, Norm, NormScope, Tensor};
+use crate::ops::{Attention, Epilogue, Experts, HeadNorms, Norm, NormScope, Tensor};
 use crate::{Device, Result};
 
 /// What the instructions of one step work with.
-pub(super) struct Pass<'a> {
+pub(super) struct Pass<'a, 'c> {
     pub device: &'a mut Device,
     pub weights: &'a Packed,
     pub inputs: &'a Inputs,
     pub buffers: &'a mut [Tensor<'static>],
-    pub cache: &'a mut KvCache,
+    pub cache: &'a mut CacheView<'c>,
     pub control: Control,
     pub probe: Option<&'a mut Probe>,
 }
 
-impl Pass<'_> {
+impl Pass<'_, '_> {
     /// Runs a phase on all that its inputs hold, which are the step's `rows`.
     pub fn run(&mut self, phase: &Phase, rows: &[u32]) -> Result<()> {
         for instruction in &phase.instructions {
@@ -93,8 +94,8 @@ impl Pass<'_> {
                     scope: NormScope::Head,
                 });
                 let rotation = rope.map(|rope| &inputs.rotations[rope].of_rows);
-                let attention =
-                    Attention { window, norms, rotation, ..Attention::new(&inputs.batch, cache_layer, heads, scale) };
+                let (batch, (cache, layer)) = (inputs.batch(cache_layer), cache.attention(cache_layer));
+                let attention = Attention { window, norms, rotation, ..Attention::new(batch, layer, heads, scale) };
                 device.attend(qkv, attention, cache, out)
             }
             Action::Experts { input, router, gate_up, down, top_k, normalise } => {

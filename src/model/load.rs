@@ -1,57 +1,60 @@
 //! Packing a checkpoint's weights for a device.
 
+use std::collections::HashSet;
 use std::fs;
+use std::ops::Index;
 
 use bytemuck::Pod;
 use rayon::prelude::*;
 
 use super::program::Program;
-use crate::checkpoint::description::{Description, MatrixSpec, Part, VectorSpec};
+use crate::checkpoint::description::{MatrixSpec, Part, VectorSpec};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::ops::{Elements, Matrix, Shape, Tensor, Weights, WeightsSource};
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Numerics, Result};
 
 /// The weights on a device, in the order of the program's lists.
 pub(super) struct Packed {
-    pub matrices: Vec<Weights>,
-    pub vectors: Vec<Tensor<'static>>,
+    pub matrices: Present<Weights>,
+    pub vectors: Present<Tensor<'static>>,
 }
 
-pub(super) fn load(checkpoint: &Checkpoint, device: &mut Device) -> Result<(Program, Packed)> {
-    // The narrowest case is known from the config alone, which spares a hopeless download.
-    check_memory(checkpoint.name(), &checkpoint.description().in_profile(device.numerics()), device)?;
-    let (description, tensors) = checkpoint.weights()?;
-    let description = &description.in_profile(device.numerics());
-    let program = Program::new(description);
+/// A list with gaps for the weights that are on other devices.
+pub(super) struct Present<T>(pub Vec<Option<T>>);
+
+impl<T> Index<usize> for Present<T> {
+    type Output = T;
+
+    fn index(&self, id: usize) -> &T {
+        self.0[id].as_ref().expect("a device has the weights of its instructions")
+    }
+}
+
+/// Refuses a model that the profile can't multiply with.
+pub(super) fn check_storage(checkpoint: &Checkpoint, program: &Program, numerics: Numerics) -> Result<()> {
     for matrix in &program.matrices {
         let unsuitable = |error| Error::Model(format!("{}: {error}", checkpoint.name()));
-        matrix.storage.input_format(device.numerics()).map_err(unsuitable)?;
+        matrix.storage.input_format(numerics).map_err(unsuitable)?;
     }
-    check_memory(checkpoint.name(), description, device)?;
-
-    let matrices = program.matrices.iter().map(|matrix| pack_matrix(matrix, tensors, device)).collect::<Result<_>>()?;
-    let vectors = program.vectors.iter().map(|vector| pack_vector(vector, tensors, device)).collect::<Result<_>>()?;
-    Ok((program, Packed { matrices, vectors }))
+    Ok(())
 }
 
-fn check_memory(name: &str, description: &Description, device: &Device) -> Result<()> {
-    let needed = description.bytes();
-    match device.free_memory()?.or_else(free_host_memory) {
-        Some(free) if needed > free => {
-            let gib = |bytes: usize| bytes as f64 / f64::from(1 << 30);
-            Err(Error::Model(format!(
-                "{name} is too large for memory: its weights need {:.1} GiB, and {} has {:.1} GiB free",
-                gib(needed),
-                device.name(),
-                gib(free)
-            )))
-        }
-        _ => Ok(()),
-    }
+/// Packs the weights that have these `names`.
+pub(super) fn pack(
+    program: &Program,
+    tensors: &Tensors,
+    names: &HashSet<String>,
+    device: &mut Device,
+) -> Result<Packed> {
+    let matrix = |matrix: &MatrixSpec| names.contains(matrix.name()).then(|| pack_matrix(matrix, tensors, device));
+    let matrices = program.matrices.iter().map(matrix).map(Option::transpose).collect::<Result<_>>()?;
+    let vector = |vector: &VectorSpec| names.contains(&vector.name).then(|| pack_vector(vector, tensors, device));
+    let vectors = program.vectors.iter().map(vector).map(Option::transpose).collect::<Result<_>>()?;
+    Ok(Packed { matrices: Present(matrices), vectors: Present(vectors) })
 }
 
 /// What Linux says is available, within a container's limit and `ulimit -v`. Other systems don't refuse a model ahead of time.
-fn free_host_memory() -> Option<usize> {
+pub(super) fn free_host_memory() -> Option<usize> {
     let info = fs::read_to_string("/proc/meminfo").ok()?;
     let kib = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.trim().strip_suffix(" kB")?;
     let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];

@@ -10,7 +10,7 @@ use crate::checkpoint::description::{
     VectorSpec, WeightSpec,
 };
 use crate::checkpoint::rope::Rope;
-use crate::ops::{Epilogue, KvShape, Storage};
+use crate::ops::{DeltaNetShape, Epilogue, KvShape, Storage};
 
 /// An index into [`Program::buffers`].
 pub(crate) type BufferId = usize;
@@ -36,6 +36,8 @@ pub(crate) struct Program {
     pub ropes: Vec<(Rope, usize)>,
     /// The layers of the KV cache.
     pub cache: Vec<KvShape>,
+    /// The recurrent layers.
+    pub recurrent: Vec<DeltaNetShape>,
 }
 
 /// Instructions that run on the same rows.
@@ -47,6 +49,7 @@ pub(crate) struct Phase {
 }
 
 /// One op, which writes one buffer.
+#[derive(Clone)]
 pub(crate) struct Instruction {
     /// Its place in the whole pass, from 0.
     pub index: usize,

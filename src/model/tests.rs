@@ -65,8 +65,7 @@ fn token(position: usize) -> u32 {
 fn score(checkpoint: &Checkpoint, device: Device, chunk: usize) -> Vec<Outcome> {
     let mut model = Model::load(checkpoint, device).unwrap();
     let pages: Vec<u32> = (0..TOKENS.div_ceil(PAGE) as u32).collect();
-    let shape = model.cache_shape(pages.len());
-    let mut cache = model.device_mut().kv_cache(shape).unwrap();
+    let mut cache = model.cache(pages.len(), 1).unwrap();
     let mut outcomes = Vec::new();
     for start in (0..TOKENS).step_by(chunk) {
         let positions = start..TOKENS.min(start + chunk);
@@ -77,7 +76,7 @@ fn score(checkpoint: &Checkpoint, device: Device, chunk: usize) -> Vec<Outcome> 
             outputs: &(0..positions.len() as u32).collect::<Vec<_>>(),
             readouts: &positions.map(readout).collect::<Vec<_>>(),
         };
-        outcomes.extend(model.step(step, &mut cache).unwrap().into_iter().map(Result::unwrap));
+        outcomes.extend(model.step_in(step, &mut cache).unwrap().into_iter().map(Result::unwrap));
     }
     outcomes
 }

@@ -6,7 +6,7 @@ use samebits::Error;
 use samebits::engine::{Completion, Engine, Event, Finish, Limits, Request};
 use samebits::ops::{Outcome, PAGE, Sampling};
 
-use crate::support::{assert_same, drain, fixture, greedy, open, seeded, solo, tiny, together, tokens};
+use crate::support::{assert_same, copy_of, drain, greedy, open, seeded, solo, tiny, together, tokens};
 
 /// A request whose output is `bytes`, which must all differ: each has a large bias until it has been used.
 fn scripted(engine: &Engine, bytes: &[u8]) -> Request {
@@ -19,10 +19,7 @@ fn scripted(engine: &Engine, bytes: &[u8]) -> Request {
 const POISON: u32 = 257;
 
 fn poisoned(pages: usize) -> Engine {
-    let folder = tempfile::tempdir().unwrap();
-    for file in fs::read_dir(fixture("llama3")).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
-    }
+    let folder = copy_of("llama3");
     let name = "model.embed_tokens.weight";
     let index = fs::read(folder.path().join("model.safetensors.index.json")).unwrap();
     let index: serde_json::Value = serde_json::from_slice(&index).unwrap();

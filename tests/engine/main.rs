@@ -3,7 +3,9 @@
 
 mod ahead;
 mod bench;
+mod devices;
 mod faults;
 mod scheduling;
 mod simulation;
+mod state;
 mod support;

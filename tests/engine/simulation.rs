@@ -8,22 +8,23 @@ use samebits::device::cases::Random;
 use samebits::engine::{Completion, Counters, Engine, Limits, Request, RequestId, Slot};
 use samebits::ops::{PAGE, Sampling};
 
-use crate::support::{assert_same, fixture, open, solo, tiny, tokens};
+use crate::support::{assert_same, engine, families, fixture, model, solo, tiny, tokens};
 
 /// The pages of the cache, beside those that two windows take.
 const PAGES: usize = 24;
+/// The longest output of a request.
+const MAX_TOKENS: usize = 60;
 
 /// What one simulation exercised.
 struct Run {
     counters: Counters,
-    /// Every slot whose last row had lost sight of the first position.
-    past_window: Vec<Slot>,
+    slots: Vec<Slot>,
 }
 
 fn window_of(family: &str) -> Option<usize> {
     let config = fs::read(fixture(family).join("config.json")).unwrap();
     let config: serde_json::Value = serde_json::from_slice(&config).unwrap();
-    config["sliding_window"].as_u64().map(|window| window as usize)
+    config.get("text_config").unwrap_or(&config)["sliding_window"].as_u64().map(|window| window as usize)
 }
 
 fn one_of<T: Clone>(random: &mut Random, choices: &[T]) -> T {
@@ -46,10 +47,11 @@ fn sampling(random: &mut Random) -> Sampling {
 }
 
 /// A request that shares some of its prompt with others, and its result when run alone.
-fn request(random: &mut Random, alone: &mut Engine, window: Option<usize>) -> (Request, Completion) {
+fn request(random: &mut Random, alone: &mut Engine, window: Option<usize>, longest: usize) -> (Request, Completion) {
     let mut lengths = vec![1, 15, 16, 17, 32, 49, 70, 130];
     lengths.extend(window.iter().flat_map(|window| [window - 10, *window, window + 1, window + 40, window + 41]));
-    let mut prompt = tokens(one_of(random, &["a", "b", "c"]), one_of(random, &lengths));
+    let length = if random.below(40) == 0 { longest } else { one_of(random, &lengths) };
+    let mut prompt = tokens(one_of(random, &["a", "b", "c"]), length.min(longest));
     prompt.extend((0..one_of(random, &[0, 0, 1, 20])).map(|_| random.below(256) as u32));
     let mut request = Request {
         sample: random.below(2) as u64,
@@ -60,7 +62,7 @@ fn request(random: &mut Random, alone: &mut Engine, window: Option<usize>) -> (R
         score_prompt: random.below(5) == 0,
         prefix_cache: random.below(4) > 0,
         speculation: random.below(4) > 0,
-        ..Request::new(prompt, sampling(random), one_of(random, &[0, 1, 2, 16, 30, 60]))
+        ..Request::new(prompt, sampling(random), one_of(random, &[0, 1, 2, 16, 30, MAX_TOKENS]))
     };
     let expected = solo(alone, &request);
     if random.below(4) == 0 {
@@ -86,14 +88,19 @@ fn simulate(family: &str, seed: u32, requests: usize, run_ahead: bool) -> Run {
     let name = format!("{family}, seed {seed}");
     let random = &mut Random::named(&name);
     let window = window_of(family);
-    let pages = PAGES + 2 * window.unwrap_or(0) / PAGE;
-    let (mut engine, mut alone) = (open(&fixture(family), Some(pages)), tiny(family));
+    let model = model(&fixture(family));
+    // A cache of no positions has two recurrent states, if the model has any.
+    let (pages, pairs_of_states) = (PAGES + 2 * window.unwrap_or(0) / PAGE, [4, 1, 12][seed as usize % 3]);
+    let memory = pages * model.cache_shape(1).page_bytes() + pairs_of_states * model.cache_bytes(0);
+    let (mut engine, mut alone) = (engine(model, Some(memory)), tiny(family));
+    // A request this long may need the cache to be divided anew.
+    let longest = engine.capacity().min(pages * PAGE) - MAX_TOKENS - 21;
     engine.set_run_ahead(run_ahead);
     let mut open = BTreeMap::<RequestId, (Completion, Completion)>::new();
-    let (mut submitted, mut steps, mut past_window) = (0, 0, Vec::new());
+    let (mut submitted, mut steps, mut slots) = (0, 0, Vec::new());
     while submitted < requests || !open.is_empty() {
         for _ in 0..one_of(random, &[0, 0, 0, 0, 0, 0, 1, 4]).min(requests - submitted) {
-            let (request, expected) = request(random, &mut alone, window);
+            let (request, expected) = request(random, &mut alone, window, longest);
             open.insert(engine.submit(request).unwrap(), (Completion::default(), expected));
             submitted += 1;
         }
@@ -123,29 +130,33 @@ fn simulate(family: &str, seed: u32, requests: usize, run_ahead: bool) -> Run {
             }
         }
         assert!(engine.last_batch().len() <= engine.limits().max_batch, "{name}");
-        let is_past = |slot: &&Slot| window.is_some_and(|window| slot.start + slot.rows > window);
-        past_window.extend(engine.last_batch().iter().filter(is_past));
+        assert!(engine.counters().cache_bytes <= memory, "{name}");
+        slots.extend(engine.last_batch());
         steps += 1;
         assert!(steps < 1000 * requests, "{name} hangs");
     }
     assert!(engine.is_idle(), "{name}");
-    assert_eq!(engine.counters().pages_in_use, 0, "{name} leaks pages");
+    assert_eq!(engine.counters().cache_bytes_in_use, 0, "{name} leaks pages or states");
     // Every page can be had again.
-    let whole_cache = Request::new(tokens("all", pages * PAGE), Sampling::greedy(), 1);
+    let whole_cache = Request::new(tokens("all", (pages * PAGE).min(engine.capacity() - 1)), Sampling::greedy(), 1);
     assert_eq!(engine.complete(whole_cache).unwrap().steps.len(), 1, "{name}");
-    Run { counters: engine.counters(), past_window }
+    Run { counters: engine.counters(), slots }
 }
 
 /// Returns whether the family has a window.
 fn simulate_family(family: &str) -> bool {
-    let (seeds, seeds_ahead) = if family == "llama" { (12, 3) } else { (3, 0) };
+    let (seeds, seeds_ahead) = if family == "llama" { (12, 3) } else { (2, 1) };
     let runs: Vec<Run> = (0..seeds + seeds_ahead).map(|seed| simulate(family, seed, 50, seed >= seeds)).collect();
     let total = |count: fn(&Counters) -> u64| runs.iter().map(|run| count(&run.counters)).sum::<u64>();
     assert!(total(|run| run.preemptions) > 0 && total(|run| run.cached_tokens) > 0, "{family}");
     assert!((1..total(|run| run.drafted_tokens)).contains(&total(|run| run.accepted_tokens)), "{family}");
 
+    let slots = || runs.iter().flat_map(|run| &run.slots);
+    assert!(slots().any(|slot| slot.resumed && slot.cached > 0), "{family} never resumed from its own prefix");
+
     let Some(window) = window_of(family) else { return false };
-    let past_window = || runs.iter().flat_map(|run| &run.past_window);
+    // The last row of these had lost sight of the first position.
+    let past_window = || slots().filter(|slot| slot.start + slot.rows > window);
     assert!(past_window().any(|slot| slot.resumed), "{family} never resumed past its window");
     assert!(past_window().any(|slot| slot.cached > window), "{family} never shared more than its window");
     assert!(past_window().any(|slot| slot.drafts > 0), "{family} never drafted past its window");
@@ -155,8 +166,7 @@ fn simulate_family(family: &str) -> bool {
 
 #[test]
 fn every_request_equals_its_solo_run_and_no_page_leaks() {
-    let entries = fs::read_dir(fixture("")).unwrap();
-    let families: Vec<String> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    let families = families();
     let with_a_window = families.par_iter().filter(|family| simulate_family(family)).count();
     assert!(with_a_window >= 3, "{families:?}");
 }

@@ -1,6 +1,7 @@
 //! Engines on the tiny checkpoints, and ways to run and compare requests.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
@@ -16,13 +17,43 @@ pub fn fixture(family: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/reference/tiny").join(family)
 }
 
-/// An engine with a cache of `pages`. It has one thread, since the tests already run side by side.
+/// The name of every tiny checkpoint.
+pub fn families() -> Vec<String> {
+    fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+}
+
+/// A copy of a tiny checkpoint, to change.
+pub fn copy_of(family: &str) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(fixture(family)).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    folder
+}
+
+pub fn checkpoint(folder: &Path) -> Checkpoint {
+    Checkpoint::open(folder.to_str().unwrap()).unwrap()
+}
+
+/// It has one thread, since the tests already run side by side.
+pub fn cpu() -> Device {
+    Device::open(DeviceOptions { target: Target::Cpu, threads: Some(1), ..DeviceOptions::default() }).unwrap()
+}
+
+pub fn model(folder: &Path) -> Model {
+    Model::load(&checkpoint(folder), cpu()).unwrap()
+}
+
+pub fn engine(model: Model, memory: Option<usize>) -> Engine {
+    let tokenizer = Tokenizer::load(model.checkpoint()).unwrap();
+    Engine::new(model, tokenizer, memory).unwrap()
+}
+
+/// An engine with the memory of `pages` pages in every layer.
 pub fn open(folder: &Path, pages: Option<usize>) -> Engine {
-    let checkpoint = Checkpoint::open(folder.to_str().unwrap()).unwrap();
-    let device = Device::open(DeviceOptions { target: Target::Cpu, threads: Some(1), ..DeviceOptions::default() });
-    let model = Model::load(&checkpoint, device.unwrap()).unwrap();
+    let model = model(folder);
     let memory = pages.map(|pages| pages * model.cache_shape(1).page_bytes());
-    Engine::new(model, Tokenizer::load(&checkpoint).unwrap(), memory).unwrap()
+    engine(model, memory)
 }
 
 pub fn tiny(family: &str) -> Engine {

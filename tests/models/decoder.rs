@@ -16,8 +16,7 @@ fn ids(name: &str) -> Vec<u32> {
 
 /// One step over sequences that start at position 0 and have 16 pages each.
 fn step(model: &mut Model, prompts: &[&[u32]], outputs: &[u32]) -> samebits::Result<Vec<Outcome>> {
-    let shape = model.cache_shape(16 * prompts.len());
-    let mut cache = model.device_mut().kv_cache(shape)?;
+    let mut cache = model.cache(16 * prompts.len(), prompts.len())?;
     let sequence = |(prompt, first): (&&[u32], u32)| Sequence {
         start: 0,
         rows: prompt.len(),
@@ -29,7 +28,7 @@ fn step(model: &mut Model, prompts: &[&[u32]], outputs: &[u32]) -> samebits::Res
         outputs,
         readouts: &vec![Readout { pick: Pick::Given(0), top_logprobs: 0, digest: true }; outputs.len()],
     };
-    model.step(step, &mut cache)?.into_iter().collect()
+    model.step_in(step, &mut cache)?.into_iter().collect()
 }
 
 #[test]

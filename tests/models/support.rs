@@ -67,8 +67,7 @@ pub fn load(folder: &Path) -> samebits::Result<Model> {
 /// The outcome of each token after the first, computed `chunk` rows at a time.
 pub fn score(model: &mut Model, ids: &[u32], chunk: usize) -> Vec<Outcome> {
     let pages: Vec<u32> = (0..ids.len().div_ceil(PAGE) as u32).collect();
-    let shape = model.cache_shape(pages.len());
-    let mut cache = model.device_mut().kv_cache(shape).unwrap();
+    let mut cache = model.cache(pages.len(), 1).unwrap();
     let mut outcomes = Vec::new();
     for tokens in ids[..ids.len() - 1].chunks(chunk) {
         let (start, rows) = (outcomes.len(), tokens.len());
@@ -79,7 +78,7 @@ pub fn score(model: &mut Model, ids: &[u32], chunk: usize) -> Vec<Outcome> {
             outputs: &(0..rows as u32).collect::<Vec<_>>(),
             readouts: &ids[start + 1..][..rows].iter().map(readout).collect::<Vec<_>>(),
         };
-        outcomes.extend(model.step(step, &mut cache).unwrap().into_iter().map(Result::unwrap));
+        outcomes.extend(model.step_in(step, &mut cache).unwrap().into_iter().map(Result::unwrap));
     }
     outcomes
 }

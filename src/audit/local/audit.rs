@@ -16,7 +16,6 @@ use crate::audit::report::{ControlFindings, Report};
 use crate::audit::setup::{Setup, fields_of};
 use crate::engine::{Completion, Engine, Request};
 use crate::model::Control;
-use crate::ops::PAGE;
 use crate::receipt::Job;
 
 /// The runs, largest batch and tokens of the control that goes with an audit, and of a second try if the first passes.
@@ -129,8 +128,8 @@ impl Audit {
             runs: self.runs,
             max_batch: self.max_batch,
             vocabulary: model.config().vocabulary,
-            context: model.config().context.min(engine.counters().pages * PAGE),
-            threads: model.device().threads(),
+            context: engine.capacity(),
+            threads: model.threads().unwrap_or(1),
         };
         recorder.record(engine, workload.first_wave(), progress)?;
         let length = recorder.first.as_ref().map_or(1, RecordedRun::output_len);

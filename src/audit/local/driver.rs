@@ -53,7 +53,7 @@ pub(super) fn run_wave(
     wave: &Wave,
     after_step: impl FnMut(&[RequestOutcome]) -> ControlFlow<()>,
 ) -> Result<WaveOutcome> {
-    let (limits, usual_threads) = (engine.limits(), engine.model().device().threads());
+    let (limits, usual_threads) = (engine.limits(), engine.model().threads().unwrap_or(1));
     engine.clear_prefix_cache();
     let mut driver = Driver {
         engine,
@@ -175,9 +175,9 @@ impl Driver<'_> {
 
 /// Returns the count that the device then has, since some devices ignore the request.
 fn set_threads(engine: &mut Engine, threads: usize) -> Result<usize> {
-    let device = engine.model_mut().device_mut();
-    if device.threads() != threads {
-        device.set_threads(threads)?;
+    let model = engine.model_mut();
+    if model.threads().is_some_and(|present| present != threads) {
+        model.set_threads(threads)?;
     }
-    Ok(device.threads())
+    Ok(model.threads().unwrap_or(1))
 }

@@ -123,9 +123,10 @@ fn complete(engine: &mut Engine, source: &mut Source, printer: &mut Printer, spe
 
 /// Shows the settings in force.
 fn announce(engine: &Engine, batch: &Batch) -> Result<()> {
-    let (checkpoint, device) = (engine.model().checkpoint(), engine.model().device());
+    let (checkpoint, devices) = (engine.model().checkpoint(), engine.model().device_names());
     let (model, parameters) = (checkpoint.name(), batch.default_parameters()?);
-    output::note(format_args!("{model} on {}, {} numerics; {parameters}", device.name(), device.numerics()));
+    let numerics = engine.model().device().numerics();
+    output::note(format_args!("{model} on {devices}, {numerics} numerics; {parameters}"));
     note_unapplied(checkpoint);
     Ok(())
 }

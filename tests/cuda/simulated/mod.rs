@@ -3,6 +3,7 @@
 mod bench;
 mod cards;
 mod commands;
+mod devices;
 mod faults;
 mod gpu_check;
 mod kernels;
