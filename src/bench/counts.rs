@@ -7,7 +7,7 @@ use super::meter::Cost;
 use crate::Operand;
 use crate::checkpoint::Checkpoint;
 use crate::model::Op;
-use crate::model::program::{Action, Attend, Instruction, MatrixId, Program};
+use crate::model::program::{Action, Attend, Instruction, MatrixId, Mix, Program};
 use crate::ops::{KvShape, Shape};
 
 /// The different shapes of the matmuls in a model's layers, apart from routers. An expert's count once.
@@ -15,7 +15,7 @@ pub fn matmul_shapes(checkpoint: &Checkpoint) -> Vec<Shape> {
     let program = Program::new(checkpoint.description());
     let matrices = in_layers(&program).flat_map(|instruction| match instruction.action {
         Action::Matmul { matrix, .. } if instruction.op != Op::Router => vec![matrix],
-        Action::Experts { gate_up, down, .. } => vec![gate_up, down],
+        Action::Experts(Mix { gate_up, down, .. }) => vec![gate_up, down],
         _ => Vec::new(),
     });
     distinct(matrices.map(|matrix| program.matrices[matrix].shape()))
@@ -77,9 +77,9 @@ impl Counted {
 
     fn cost_of(&self, program: &Program, action: Action, rows: usize) -> Cost {
         match action {
-            Action::Embed { .. } | Action::Norm { .. } => Cost::default(),
+            Action::Embed { .. } | Action::Norm { .. } | Action::Copy { .. } | Action::Rescale(_) => Cost::default(),
             Action::Matmul { matrix, .. } => matmul_cost(program, matrix, rows, 1),
-            Action::Experts { gate_up, down, top_k, .. } => {
+            Action::Experts(Mix { gate_up, down, top_k, .. }) => {
                 let [gate_up, down] = [gate_up, down].map(|matrix| matmul_cost(program, matrix, rows, top_k));
                 Cost { flops: gate_up.flops + down.flops, bytes: gate_up.bytes + down.bytes }
             }

@@ -4,7 +4,7 @@
 
 use super::rope::Rope;
 use crate::Operand;
-use crate::ops::{MAX_HEAD_DIM, Shape, Storage};
+use crate::ops::{BlockType, Epilogue, KvSource, MAX_HEAD_DIM, NormScope, Shape, Storage};
 
 /// A decoder: an embedding, layers that each add to the residual stream, a norm and the matrix that makes logits.
 #[derive(Clone, Debug)]
@@ -13,22 +13,56 @@ pub(crate) struct Description {
     pub context: usize,
     /// A row for each token.
     pub embedding: MatrixSpec,
+    pub embedding_factor: f32,
     /// A row for each position, added to the token's.
     pub positions: Option<MatrixSpec>,
+    pub layer_embeddings: Option<LayerEmbeddingsSpec>,
     pub layers: Vec<Layer>,
     pub final_norm: NormSpec,
     pub output: MatrixSpec,
     /// Whether the embedding is used in place of `output`.
     pub tied: bool,
+    pub logit_factor: f32,
+    /// A soft cap on the logits, after their factor.
+    pub logit_cap: Option<f32>,
+    /// How the names begin of tensors that make no part of the logits of text, such as those of a vision tower.
+    pub unloaded: Vec<String>,
 }
 
-/// `h += mixer(mixer_norm(h))`, and then `h += feed_forward(feed_forward_norm(h))`.
+/// A further embedding of the token for each layer, side by side: `table[token] + norm(projection(h)) * factor`, where
+/// h is the first residual stream and the norm takes each layer's part alone.
+#[derive(Clone, Debug)]
+pub(crate) struct LayerEmbeddingsSpec {
+    pub table: MatrixSpec,
+    pub projection: MatrixSpec,
+    pub norm: NormSpec,
+    pub factor: f32,
+}
+
+/// `h += post_norm(projection(gelu(gate(h)) * factor * the layer's embedding))`.
+#[derive(Clone, Debug)]
+pub(crate) struct LayerInputSpec {
+    pub gate: MatrixSpec,
+    pub factor: f32,
+    pub projection: MatrixSpec,
+    pub post_norm: NormSpec,
+}
+
+/// Two branches, the mixer and the feed-forward, each of which takes `h += post_norm(branch(norm(h))) * branch_factor`.
 #[derive(Clone, Debug)]
 pub(crate) struct Layer {
-    pub mixer_norm: NormSpec,
+    pub mixer_norm: Option<NormSpec>,
     pub mixer: Mixer,
-    pub feed_forward_norm: NormSpec,
+    /// An RMSNorm, as every norm after a branch is.
+    pub mixer_post_norm: Option<NormSpec>,
+    pub feed_forward_norm: Option<NormSpec>,
     pub feed_forward: FeedForward,
+    pub feed_forward_post_norm: Option<NormSpec>,
+    pub branch_factor: f32,
+    /// A third branch, in a model that has [`LayerEmbeddingsSpec`].
+    pub layer_input: Option<LayerInputSpec>,
+    /// One number, which multiplies the residual stream last.
+    pub output_factor: Option<VectorSpec>,
     pub state: State,
 }
 
@@ -41,40 +75,76 @@ pub(crate) enum Mixer {
 /// Causal grouped-query attention, between its two matmuls.
 #[derive(Clone, Debug)]
 pub(crate) struct AttentionSpec {
-    /// Makes the query heads, then the key heads, then the value heads.
+    /// Makes the query heads, then the key heads and the value heads, as far as `source` has them.
     pub qkv: MatrixSpec,
+    pub source: KvSource,
+    /// Whether each query head is followed by a gate, whose sigmoid multiplies the head's result.
+    pub gated: bool,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
     pub head_norms: Option<HeadNormsSpec>,
     pub rope: Option<Rope>,
+    /// A factor on the queries of each position, from [`Scaling::Queries`](super::rope::Scaling::Queries).
+    pub query_factors: Option<Rope>,
     /// The factor on each score.
     pub scale: f32,
+    pub soft_cap: Option<f32>,
+    /// For each head, the score of a further position whose value is 0.
+    pub sinks: Option<VectorSpec>,
     /// If set, a position sees only this many, its own included.
     pub window: Option<usize>,
     pub projection: MatrixSpec,
 }
 
-/// RMSNorm over each query head and each key head, before RoPE.
+/// RMSNorm of queries and keys, before RoPE.
 #[derive(Clone, Debug)]
 pub(crate) struct HeadNormsSpec {
     pub query: VectorSpec,
-    pub key: VectorSpec,
+    /// Absent from a layer that makes no keys.
+    pub key: Option<VectorSpec>,
     pub epsilon: f32,
+    pub scope: NormScope,
 }
 
 /// The part of a layer that takes each position alone.
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
 pub(crate) enum FeedForward {
     Mlp(MlpSpec),
-    /// Each position goes through the `top_k` experts with the highest logits from `router`.
-    Mixture {
-        router: MatrixSpec,
-        /// Its matrices have a group for each expert.
-        experts: MlpSpec,
-        top_k: usize,
-        /// Whether the weights of the chosen experts are scaled to a sum of 1.
-        normalise: bool,
+    Mixture(MixtureSpec),
+}
+
+/// Each position goes through the `top_k` experts with the highest logits from `router`.
+#[derive(Clone, Debug)]
+pub(crate) struct MixtureSpec {
+    pub router: MatrixSpec,
+    /// Its matrices have a group for each expert.
+    pub experts: MlpSpec,
+    pub top_k: usize,
+    /// Whether the weights of the chosen experts are scaled to a sum of 1.
+    pub normalise: bool,
+    /// A factor on each expert's weight.
+    pub scales: Option<VectorSpec>,
+    pub dense: Option<Box<Dense>>,
+}
+
+/// An MLP that every position goes through, and that is added to a mixture. It takes the layer's `feed_forward_norm`.
+#[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
+pub(crate) enum Dense {
+    /// Qwen's shared expert, `mlp(x) * sigmoid(gate(x))`. The gate has one output.
+    #[allow(dead_code)]
+    Shared { mlp: MlpSpec, gate: MatrixSpec },
+    /// Gemma 4's. The router and the experts have their own norms of the residual stream, and both results have one.
+    Parallel {
+        mlp: MlpSpec,
+        mlp_post_norm: NormSpec,
+        router_norm: NormSpec,
+        /// Multiplies the router's input.
+        router_factor: f32,
+        experts_norm: NormSpec,
+        experts_post_norm: NormSpec,
     },
 }
 
@@ -86,11 +156,12 @@ pub(crate) struct MlpSpec {
     pub down: MatrixSpec,
 }
 
+/// As the [`Epilogue`]s of these names. All but `Gelu` take a [gated](MatrixSpec::gated) matrix.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Activation {
-    /// SiLU of the gate, times up. It takes a [gated](MatrixSpec::gated) matrix.
     SwiGlu,
-    /// GELU in its tanh form.
+    GeGlu,
+    ClampedSwiGlu,
     Gelu,
 }
 
@@ -99,6 +170,8 @@ pub(crate) enum Activation {
 pub(crate) enum State {
     /// The key and the value of every position, in pages of the cache.
     Paged { operand: Operand },
+    /// Nothing: it reads the pages of this earlier layer, which has the same heads and window.
+    Borrowed { layer: usize },
 }
 
 /// RMSNorm, or LayerNorm if it has a bias.
@@ -109,11 +182,15 @@ pub(crate) struct NormSpec {
     pub epsilon: f32,
 }
 
-/// A tensor of one dimension, which is widened to f32.
+/// A small tensor, which becomes one row of f32.
 #[derive(Clone, Debug)]
 pub(crate) struct VectorSpec {
     pub name: String,
     pub len: usize,
+    /// Its shape in the checkpoint.
+    pub shape: Vec<usize>,
+    /// Whether 1 is added to each number as it loads.
+    pub plus_one: bool,
 }
 
 /// One or more of a checkpoint's matrices, stacked so that one matmul applies them all.
@@ -125,6 +202,9 @@ pub(crate) struct MatrixSpec {
     pub bias: bool,
     /// Whether the checkpoint stores each part inputs by outputs.
     pub transposed: bool,
+    pub layout: Layout,
+    /// Whether the checkpoint has each row of a gate directly before the same row of up.
+    pub interleaved: bool,
     /// The stack is this many matrices of equal height: one for each expert, or else 1.
     pub groups: usize,
     /// Whether each group is a gate matrix above an up matrix.
@@ -133,7 +213,18 @@ pub(crate) struct MatrixSpec {
     pub storage: Storage,
 }
 
-/// The tensors `MODULE.weight` and, with a bias, `MODULE.bias`.
+/// Which tensors hold a [`Part`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Layout {
+    /// `MODULE.weight` and, with a bias, `MODULE.bias`.
+    Modules,
+    /// `MODULE`, whose first axis counts the groups, and `MODULE_bias`.
+    Experts,
+    /// The same in MXFP4: bytes of two codes in `MODULE_blocks`, and an exponent for each 32 weights in `MODULE_scales`.
+    Mxfp4Experts,
+}
+
+/// The rows of a stack that come from one module.
 #[derive(Clone, Debug)]
 pub(crate) struct Part {
     pub module: String,
@@ -141,13 +232,34 @@ pub(crate) struct Part {
 }
 
 /// Anything of a description that is loaded from the checkpoint.
-#[derive(Clone, Copy)]
-pub(crate) enum WeightSpec<'a> {
-    Matrix(&'a MatrixSpec),
-    Vector(&'a VectorSpec),
+pub(crate) enum WeightSpec<M = MatrixSpec, V = VectorSpec> {
+    Matrix(M),
+    Vector(V),
 }
 
+/// A list of weights that can be changed in place.
+#[derive(Default)]
+pub(crate) struct Listed<'a>(Vec<WeightSpec<&'a mut MatrixSpec, &'a mut VectorSpec>>);
+
 impl Description {
+    /// A decoder with none of the options, and an `output` of its own.
+    pub fn new(context: usize, embedding: MatrixSpec, layers: Vec<Layer>, final_norm: NormSpec) -> Self {
+        Self {
+            context,
+            output: MatrixSpec::new("lm_head", embedding.outputs(), embedding.inputs),
+            embedding,
+            embedding_factor: 1.0,
+            positions: None,
+            layer_embeddings: None,
+            layers,
+            final_norm,
+            tied: false,
+            logit_factor: 1.0,
+            logit_cap: None,
+            unloaded: Vec::new(),
+        }
+    }
+
     pub fn vocabulary(&self) -> usize {
         self.embedding.outputs()
     }
@@ -163,37 +275,48 @@ impl Description {
     }
 
     /// Every weight, once. A random model's seeds count along this list, so the order is part of its bits.
-    pub fn weights(&self) -> Vec<WeightSpec<'_>> {
+    pub fn weights_mut(&mut self) -> Vec<WeightSpec<&mut MatrixSpec, &mut VectorSpec>> {
+        let mut list = Listed::default();
         // The largest matrices come first, so that a source and its packed copy coexist while little else is loaded.
-        let tables = [Some(&self.embedding), (!self.tied).then_some(&self.output), self.positions.as_ref()];
-        let mut weights: Vec<_> = tables.into_iter().flatten().map(WeightSpec::Matrix).collect();
-        weights.extend(self.layers.iter().flat_map(Layer::weights));
-        weights.extend(self.final_norm.weights());
-        weights
+        if let Some(LayerEmbeddingsSpec { table, projection, norm, .. }) = &mut self.layer_embeddings {
+            list.matrices([table, projection]).norms([norm]);
+        }
+        list.matrices([&mut self.embedding]).matrices((!self.tied).then_some(&mut self.output));
+        list.matrices(&mut self.positions);
+        self.layers.iter_mut().for_each(|layer| layer.list(&mut list));
+        list.norms([&mut self.final_norm]);
+        list.0
+    }
+
+    /// A copy of each of those.
+    pub fn weights(&self) -> Vec<WeightSpec> {
+        copies(self.clone().weights_mut())
+    }
+
+    /// The matrices among them.
+    pub fn matrices_mut(&mut self) -> impl Iterator<Item = &mut MatrixSpec> {
+        self.weights_mut().into_iter().filter_map(|weight| match weight {
+            WeightSpec::Matrix(matrix) => Some(matrix),
+            WeightSpec::Vector(_) => None,
+        })
     }
 
     /// The name and the stored shape of every tensor that the checkpoint must have.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        let mut tensors = Vec::new();
-        for weight in self.weights() {
-            match weight {
-                WeightSpec::Vector(vector) => tensors.push((vector.name.clone(), vec![vector.len])),
-                WeightSpec::Matrix(matrix) => {
-                    for part in &matrix.parts {
-                        let Shape { rows, cols } = matrix.stored_shape(part);
-                        tensors.push((part.weight(), vec![rows, cols]));
-                        tensors.extend(matrix.bias.then(|| (part.bias(), vec![part.outputs])));
-                    }
-                }
-            }
-        }
-        tensors
+        let tensors = |weight: WeightSpec| match weight {
+            WeightSpec::Vector(vector) => vec![(vector.name, vector.shape)],
+            WeightSpec::Matrix(matrix) => matrix.parts.iter().flat_map(|part| matrix.tensors(part)).collect(),
+        };
+        self.weights().into_iter().flat_map(tensors).collect()
     }
 
     /// The count of numbers in all the tensors.
     pub fn parameters(&self) -> usize {
-        let elements = |(_, shape): (String, Vec<usize>)| shape.into_iter().fold(1, usize::saturating_mul);
-        self.tensors().into_iter().map(elements).fold(0, usize::saturating_add)
+        let numbers = |weight: WeightSpec| match weight {
+            WeightSpec::Matrix(matrix) => matrix.rows().saturating_mul(matrix.inputs + usize::from(matrix.bias)),
+            WeightSpec::Vector(vector) => vector.len,
+        };
+        self.weights().into_iter().map(numbers).fold(0, usize::saturating_add)
     }
 
     /// Stores every matrix of floats, and every layer's state, as f32.
@@ -207,10 +330,7 @@ impl Description {
         let mut description = self.clone();
         if numerics == crate::Numerics::Int8 {
             description.store_floats_as(Operand::Int8);
-            let routers = description.layers.iter_mut().filter_map(|layer| match &mut layer.feed_forward {
-                FeedForward::Mixture { router, .. } => Some(router),
-                FeedForward::Mlp(_) => None,
-            });
+            let routers = description.layers.iter_mut().flat_map(|layer| layer.feed_forward.routers());
             let floats = routers.chain(&mut description.positions).filter(|matrix| matrix.storage == Storage::Int8);
             floats.for_each(|matrix| matrix.storage = Storage::F32);
         }
@@ -218,36 +338,38 @@ impl Description {
     }
 
     fn store_floats_as(&mut self, stored: Operand) {
-        let mut matrices = vec![&mut self.embedding, &mut self.output];
-        matrices.extend(&mut self.positions);
+        let floats = self.matrices_mut().filter(|matrix| !matches!(matrix.storage, Storage::Blocks(_)));
+        floats.for_each(|matrix| matrix.storage = stored.into());
         for layer in &mut self.layers {
-            match &mut layer.mixer {
-                Mixer::Attention(attention) => matrices.extend([&mut attention.qkv, &mut attention.projection]),
+            if let State::Paged { operand } = &mut layer.state {
+                *operand = stored;
             }
-            match &mut layer.feed_forward {
-                FeedForward::Mlp(mlp) => matrices.extend([&mut mlp.up, &mut mlp.down]),
-                FeedForward::Mixture { router, experts, .. } => {
-                    matrices.extend([router, &mut experts.up, &mut experts.down]);
-                }
-            }
-            match &mut layer.state {
-                State::Paged { operand } => *operand = stored,
-            }
-        }
-        for matrix in matrices.into_iter().filter(|matrix| !matches!(matrix.storage, Storage::Blocks(_))) {
-            matrix.storage = stored.into();
         }
     }
 
     /// The first reason that the kernels can't run it, if there is one.
     pub fn unsupported(&self) -> Option<String> {
-        self.layers.iter().find_map(Layer::unsupported)
+        let pages = |layer: &Layer| layer.attention().map(|it| (it.kv_heads, it.head_dim, it.window));
+        self.layers.iter().find_map(|layer| match layer.state {
+            State::Borrowed { layer: lender } if pages(layer) != pages(&self.layers[lender]) => {
+                Some(format!("layer {lender} and a layer that reads its cache differ in their heads"))
+            }
+            _ => layer.unsupported(),
+        })
     }
 }
 
-impl<'a> WeightSpec<'a> {
+fn copies(weights: Vec<WeightSpec<&mut MatrixSpec, &mut VectorSpec>>) -> Vec<WeightSpec> {
+    let copy = |weight: WeightSpec<&mut MatrixSpec, &mut VectorSpec>| match weight {
+        WeightSpec::Matrix(matrix) => WeightSpec::Matrix(matrix.clone()),
+        WeightSpec::Vector(vector) => WeightSpec::Vector(vector.clone()),
+    };
+    weights.into_iter().map(copy).collect()
+}
+
+impl WeightSpec {
     /// What tells it from the model's other weights.
-    pub fn name(self) -> &'a str {
+    pub fn name(&self) -> &str {
         match self {
             Self::Matrix(matrix) => matrix.name(),
             Self::Vector(vector) => &vector.name,
@@ -255,7 +377,7 @@ impl<'a> WeightSpec<'a> {
     }
 
     /// The memory that it takes on a device.
-    pub fn bytes(self) -> usize {
+    pub fn bytes(&self) -> usize {
         match self {
             Self::Matrix(matrix) => matrix.bytes(),
             Self::Vector(vector) => Storage::F32.bytes(vector.len),
@@ -272,20 +394,56 @@ impl Layer {
         feed_forward: FeedForward,
     ) -> Self {
         let state = State::Paged { operand: Operand::Bf16 };
-        Self { mixer_norm, mixer: Mixer::Attention(attention), feed_forward_norm, feed_forward, state }
+        Self::with_mixer(mixer_norm, Mixer::Attention(attention), state, feed_forward_norm, feed_forward)
     }
 
-    /// Its weights, in the order of [`Description::weights`].
-    pub fn weights(&self) -> Vec<WeightSpec<'_>> {
-        let mixer = self.mixer_norm.weights().chain(self.mixer.weights());
-        mixer.chain(self.feed_forward_norm.weights()).chain(self.feed_forward.weights()).collect()
+    /// A layer with a norm before each branch, and no other option.
+    pub fn with_mixer(
+        mixer_norm: NormSpec,
+        mixer: Mixer,
+        state: State,
+        feed_forward_norm: NormSpec,
+        feed_forward: FeedForward,
+    ) -> Self {
+        Self {
+            mixer_norm: Some(mixer_norm),
+            mixer,
+            mixer_post_norm: None,
+            feed_forward_norm: Some(feed_forward_norm),
+            feed_forward,
+            feed_forward_post_norm: None,
+            branch_factor: 1.0,
+            layer_input: None,
+            output_factor: None,
+            state,
+        }
+    }
+
+    /// A copy of each of its weights.
+    pub fn weights(&self) -> Vec<WeightSpec> {
+        let (mut layer, mut list) = (self.clone(), Listed::default());
+        layer.list(&mut list);
+        copies(list.0)
+    }
+
+    pub fn attention(&self) -> Option<&AttentionSpec> {
+        match &self.mixer {
+            Mixer::Attention(attention) => Some(attention),
+        }
+    }
+
+    fn list<'a>(&'a mut self, list: &mut Listed<'a>) {
+        list.norms(&mut self.mixer_norm);
+        self.mixer.list(list);
+        list.norms(&mut self.mixer_post_norm).norms(&mut self.feed_forward_norm);
+        self.feed_forward.list(list);
+        list.norms(&mut self.feed_forward_post_norm).vectors(&mut self.output_factor);
+        if let Some(LayerInputSpec { gate, projection, post_norm, .. }) = &mut self.layer_input {
+            list.matrices([gate, projection]).norms([post_norm]);
+        }
     }
 
     fn unsupported(&self) -> Option<String> {
-        if matches!(&self.feed_forward, FeedForward::Mixture { experts, .. } if experts.activation != Activation::SwiGlu)
-        {
-            return Some("only SwiGLU experts are supported".into());
-        }
         match &self.mixer {
             Mixer::Attention(attention) => attention.unsupported(),
         }
@@ -293,55 +451,134 @@ impl Layer {
 }
 
 impl Mixer {
-    fn weights(&self) -> Vec<WeightSpec<'_>> {
+    fn list<'a>(&'a mut self, list: &mut Listed<'a>) {
         match self {
-            Self::Attention(attention) => {
-                let gains = attention.head_norms.iter().flat_map(|norms| [&norms.query, &norms.key]);
-                let matrices = [&attention.qkv, &attention.projection];
-                gains.map(WeightSpec::Vector).chain(matrices.map(WeightSpec::Matrix)).collect()
+            Self::Attention(AttentionSpec { head_norms, sinks, qkv, projection, .. }) => {
+                if let Some(HeadNormsSpec { query, key, .. }) = head_norms {
+                    list.vectors([query]).vectors(key);
+                }
+                list.vectors(sinks).matrices([qkv, projection]);
             }
         }
     }
 }
 
 impl AttentionSpec {
+    /// Attention with the usual scale, and no RoPE or other option.
+    pub fn new(qkv: MatrixSpec, [heads, kv_heads, head_dim]: [usize; 3], projection: MatrixSpec) -> Self {
+        Self {
+            qkv,
+            source: KvSource::KeysAndValues,
+            gated: false,
+            heads,
+            kv_heads,
+            head_dim,
+            head_norms: None,
+            rope: None,
+            query_factors: None,
+            scale: (1.0 / (head_dim as f64).sqrt()) as f32,
+            soft_cap: None,
+            sinks: None,
+            window: None,
+            projection,
+        }
+    }
+
     fn unsupported(&self) -> Option<String> {
         let Self { heads, kv_heads, head_dim, .. } = *self;
         if !heads.is_multiple_of(kv_heads) {
             return Some(format!("{heads} attention heads can't share {kv_heads} key heads equally"));
         }
-        if head_dim > MAX_HEAD_DIM || (self.rope.is_some() && !head_dim.is_multiple_of(2)) {
-            let supported = format!("it must be at most {MAX_HEAD_DIM}, and even with RoPE");
-            return Some(format!("a head size of {head_dim} is not supported; {supported}"));
+        if !(1..=MAX_HEAD_DIM).contains(&head_dim) {
+            return Some(format!("a head size of {head_dim} is not supported; it must be from 1 to {MAX_HEAD_DIM}"));
         }
-        None
+        self.rope.as_ref()?.unsupported(head_dim)
     }
 }
 
 impl FeedForward {
-    fn weights(&self) -> Vec<WeightSpec<'_>> {
+    /// The matrices that decide how much of each expert a token gets.
+    fn routers(&mut self) -> Vec<&mut MatrixSpec> {
         match self {
-            Self::Mlp(mlp) => [&mlp.up, &mlp.down].map(WeightSpec::Matrix).into(),
-            Self::Mixture { router, experts, .. } => {
-                [router, &experts.up, &experts.down].map(WeightSpec::Matrix).into()
-            }
+            Self::Mlp(_) => Vec::new(),
+            Self::Mixture(MixtureSpec { router, dense, .. }) => match dense.as_deref_mut() {
+                Some(Dense::Shared { gate, .. }) => vec![router, gate],
+                _ => vec![router],
+            },
         }
+    }
+
+    fn list<'a>(&'a mut self, list: &mut Listed<'a>) {
+        match self {
+            Self::Mlp(mlp) => list.mlp(mlp),
+            Self::Mixture(MixtureSpec { router, experts, scales, dense, .. }) => {
+                list.matrices([router]).mlp(experts).vectors(scales);
+                match dense.as_deref_mut() {
+                    None => list,
+                    Some(Dense::Shared { mlp, gate }) => list.mlp(mlp).matrices([gate]),
+                    Some(Dense::Parallel {
+                        mlp, mlp_post_norm, router_norm, experts_norm, experts_post_norm, ..
+                    }) => list.mlp(mlp).norms([mlp_post_norm, router_norm, experts_norm, experts_post_norm]),
+                }
+            }
+        };
+    }
+}
+
+impl<'a> Listed<'a> {
+    pub fn matrices(&mut self, matrices: impl IntoIterator<Item = &'a mut MatrixSpec>) -> &mut Self {
+        self.0.extend(matrices.into_iter().map(WeightSpec::Matrix));
+        self
+    }
+
+    pub fn vectors(&mut self, vectors: impl IntoIterator<Item = &'a mut VectorSpec>) -> &mut Self {
+        self.0.extend(vectors.into_iter().map(WeightSpec::Vector));
+        self
+    }
+
+    fn norms(&mut self, norms: impl IntoIterator<Item = &'a mut NormSpec>) -> &mut Self {
+        self.vectors(norms.into_iter().flat_map(|norm| std::iter::once(&mut norm.gain).chain(&mut norm.bias)))
+    }
+
+    fn mlp(&mut self, mlp: &'a mut MlpSpec) -> &mut Self {
+        self.matrices([&mut mlp.up, &mut mlp.down])
+    }
+}
+
+impl Activation {
+    pub fn epilogue(self) -> Epilogue {
+        match self {
+            Self::SwiGlu => Epilogue::SwiGlu,
+            Self::GeGlu => Epilogue::GeGlu,
+            Self::ClampedSwiGlu => Epilogue::ClampedSwiGlu,
+            Self::Gelu => Epilogue::Gelu,
+        }
+    }
+}
+
+impl VectorSpec {
+    pub fn new(name: String, len: usize) -> Self {
+        Self::shaped(name, vec![len])
+    }
+
+    pub fn shaped(name: String, shape: Vec<usize>) -> Self {
+        Self { name, len: shape.iter().product(), shape, plus_one: false }
     }
 }
 
 impl NormSpec {
     /// RMSNorm with the gains `MODULE.weight`.
     pub fn rms(module: &str, len: usize, epsilon: f32) -> Self {
-        Self { gain: VectorSpec { name: format!("{module}.weight"), len }, bias: None, epsilon }
+        Self { gain: VectorSpec::new(format!("{module}.weight"), len), bias: None, epsilon }
     }
 
     /// LayerNorm with `MODULE.weight` and `MODULE.bias`.
     pub fn layer_norm(module: &str, len: usize, epsilon: f32) -> Self {
-        Self { bias: Some(VectorSpec { name: format!("{module}.bias"), len }), ..Self::rms(module, len, epsilon) }
+        Self { bias: Some(VectorSpec::new(format!("{module}.bias"), len)), ..Self::rms(module, len, epsilon) }
     }
 
-    pub fn weights(&self) -> impl Iterator<Item = WeightSpec<'_>> {
-        std::iter::once(&self.gain).chain(&self.bias).map(WeightSpec::Vector)
+    pub fn weights(&self) -> impl Iterator<Item = WeightSpec> {
+        std::iter::once(&self.gain).chain(&self.bias).cloned().map(WeightSpec::Vector)
     }
 }
 
@@ -354,7 +591,17 @@ impl MatrixSpec {
     /// Several that take the same input, each with its count of outputs.
     pub fn stacked(parts: impl IntoIterator<Item = (String, usize)>, inputs: usize) -> Self {
         let parts = parts.into_iter().map(|(module, outputs)| Part { module, outputs }).collect();
-        Self { parts, inputs, bias: false, transposed: false, groups: 1, gated: false, storage: Storage::Bf16 }
+        Self {
+            parts,
+            inputs,
+            bias: false,
+            transposed: false,
+            layout: Layout::Modules,
+            interleaved: false,
+            groups: 1,
+            gated: false,
+            storage: Storage::Bf16,
+        }
     }
 
     /// What tells it from the model's other matrices.
@@ -377,9 +624,47 @@ impl MatrixSpec {
         self.storage.bytes(self.rows().saturating_mul(self.inputs))
     }
 
-    /// The shape that one of its parts has in the checkpoint.
+    /// The shape that one of its parts has in the checkpoint. For a tensor of experts, it is that of one of them.
     pub fn stored_shape(&self, part: &Part) -> Shape {
-        if self.transposed { Shape::new(self.inputs, part.outputs) } else { Shape::new(part.outputs, self.inputs) }
+        let outputs = if self.layout == Layout::Modules { part.outputs } else { part.outputs / self.groups };
+        if self.transposed { Shape::new(self.inputs, outputs) } else { Shape::new(outputs, self.inputs) }
+    }
+
+    /// The name of the tensor that holds a part's weights.
+    pub fn weight_of(&self, part: &Part) -> String {
+        match self.layout {
+            Layout::Modules => part.weight(),
+            Layout::Experts => part.module.clone(),
+            Layout::Mxfp4Experts => format!("{}_blocks", part.module),
+        }
+    }
+
+    /// The name of the tensor that holds a part's bias.
+    pub fn bias_of(&self, part: &Part) -> String {
+        if self.layout == Layout::Modules { part.bias() } else { format!("{}_bias", part.module) }
+    }
+
+    /// The name and the stored shape of each of a part's tensors.
+    fn tensors(&self, part: &Part) -> Vec<(String, Vec<usize>)> {
+        let Shape { rows, cols } = self.stored_shape(part);
+        let (weight, groups, blocks) = (self.weight_of(part), self.groups, cols / BlockType::Mxfp4.weights());
+        let mut tensors = match self.layout {
+            Layout::Modules => vec![(weight, vec![rows, cols])],
+            Layout::Experts => vec![(weight, vec![groups, rows, cols])],
+            Layout::Mxfp4Experts => {
+                vec![(weight, vec![groups, rows, blocks, 16]), (part.scales(), vec![groups, rows, blocks])]
+            }
+        };
+        let bias = if self.layout == Layout::Modules { vec![part.outputs] } else { vec![groups, self.shape().rows] };
+        tensors.extend(self.bias.then(|| (self.bias_of(part), bias)));
+        tensors
+    }
+
+    /// Where the checkpoint has each row of the stack, if that isn't its own place.
+    pub fn stored_rows(&self) -> Option<Vec<u32>> {
+        let height = self.shape().rows as u32;
+        let group = |first: u32| (first..first + height).step_by(2).chain((first + 1..first + height).step_by(2));
+        self.interleaved.then(|| (0..self.groups as u32).flat_map(|index| group(index * height)).collect())
     }
 
     fn rows(&self) -> usize {
@@ -390,6 +675,10 @@ impl MatrixSpec {
 impl Part {
     pub fn weight(&self) -> String {
         format!("{}.weight", self.module)
+    }
+
+    pub fn scales(&self) -> String {
+        format!("{}_scales", self.module)
     }
 
     pub fn bias(&self) -> String {

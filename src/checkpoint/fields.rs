@@ -104,6 +104,20 @@ impl Fields {
         copy
     }
 
+    /// A copy in which each key that isn't written has its value in the object `defaults`.
+    pub fn with_defaults(&self, defaults: Value) -> Self {
+        let mut map = if let Value::Object(map) = defaults { map } else { Map::new() };
+        map.extend(self.map.clone());
+        Self { file: self.file, map }
+    }
+
+    /// A copy that lacks these keys.
+    pub fn without(&self, keys: &[&str]) -> Self {
+        let mut copy = self.clone();
+        copy.map.retain(|key, _| !keys.contains(&key.as_str()));
+        copy
+    }
+
     /// A token id or a list of them.
     pub fn token_ids(&self, key: &str) -> Result<Option<Vec<u32>>> {
         if self.value(key).is_some_and(Value::is_array) { self.get(key) } else { Ok(self.get(key)?.map(|id| vec![id])) }

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use safetensors::Dtype;
 
-use super::description::Description;
-use super::tensors::Tensors;
+use super::description::{Description, Layout, MatrixSpec, Part};
+use super::tensors::{Tensors, is_mxfp4};
 use crate::{Error, Result};
 
 /// Constants that old versions of transformers saved beside the weights.
@@ -14,18 +14,21 @@ const BUFFERS: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_
 /// Checks every name, shape and type, and returns the description with its tie and its storage settled.
 pub(super) fn settle(mut description: Description, tensors: &Tensors) -> Result<Description> {
     settle_tie(&mut description, tensors)?;
+    description.matrices_mut().for_each(|matrix| settle_experts(matrix, tensors));
     let expected = description.tensors();
-    let mut has_wide_matrix = false;
     for (name, shape) in &expected {
         let refuse = |problem: String| Err(Error::Model(format!("the weight {name:?} {problem}")));
         let Some((dtype, stored_shape)) = tensors.type_and_shape(name) else { return refuse("is missing".into()) };
-        if !matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
+        if is_mxfp4(name) {
+            if dtype != Dtype::U8 {
+                return refuse(format!("has the type {dtype}, but MXFP4 is stored as U8"));
+            }
+        } else if !matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
             return refuse(format!("has the type {dtype}; only bf16, f16 and f32 are supported"));
         }
         if stored_shape != shape {
             return refuse(format!("has the shape {stored_shape:?}, but config.json implies {shape:?}"));
         }
-        has_wide_matrix |= shape.len() == 2 && dtype != Dtype::BF16;
     }
     // A tied model may also hold a copy of its embedding.
     let output = description.output.parts[0].weight();
@@ -33,7 +36,8 @@ pub(super) fn settle(mut description: Description, tensors: &Tensors) -> Result<
     refuse_unexpected(&known.map(|name| tensors.stored_name(name)).collect(), tensors)?;
 
     // The released bits of a float checkpoint: one f16 or f32 matrix makes every operand f32.
-    if has_wide_matrix {
+    let is_wide = |name: String| matches!(tensors.type_and_shape(&name), Some((Dtype::F16 | Dtype::F32, _)));
+    if description.matrices_mut().any(|matrix| matrix.parts.iter().any(|part| is_wide(matrix.weight_of(part)))) {
         description.widen();
     }
     Ok(description)
@@ -50,6 +54,20 @@ fn settle_tie(description: &mut Description, tensors: &Tensors) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Some checkpoints have a module for each expert where others of their family have one tensor for all.
+fn settle_experts(matrix: &mut MatrixSpec, tensors: &Tensors) {
+    let Some((experts, _)) = matrix.name().rsplit_once('.').filter(|_| matrix.layout == Layout::Experts) else {
+        return;
+    };
+    if !tensors.has(matrix.name()) && tensors.has(&format!("{experts}.0.down_proj.weight")) {
+        let names: &[&str] = if matrix.gated { &["gate_proj", "up_proj"] } else { &["down_proj"] };
+        let modules =
+            (0..matrix.groups).flat_map(|expert| names.iter().map(move |name| format!("{experts}.{expert}.{name}")));
+        matrix.parts = modules.map(|module| Part { module, outputs: matrix.outputs() }).collect();
+        (matrix.layout, matrix.transposed, matrix.interleaved) = (Layout::Modules, false, false);
+    }
 }
 
 /// An unused tensor inside the decoder, or an adapter's, means that the model is not the one that config.json describes.

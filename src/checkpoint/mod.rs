@@ -110,7 +110,10 @@ impl Checkpoint {
             Some(text) => Fields::parse(GENERATION_CONFIG, &text)?,
             None => fields.clone(),
         };
-        let end_tokens = generation.token_ids("eos_token_id")?.or(fields.token_ids("eos_token_id")?);
+        let mut end_tokens = None;
+        for config in [&generation, &fields].into_iter().chain(&fields.object("text_config")?) {
+            end_tokens = end_tokens.or(config.token_ids("eos_token_id")?);
+        }
         let files = Files {
             name: name.into(),
             source,

@@ -97,7 +97,7 @@ pub(crate) fn byte_alphabet() -> impl Iterator<Item = char> {
 /// variance of what it multiplies.
 pub(super) fn words(seed: u64, shape: &[usize], first: usize, count: usize) -> Vec<u64> {
     const CHUNK: usize = 1 << 14;
-    let &[_, cols] = shape else { return vec![0x3f80_3f80_3f80_3f80; count] };
+    let &[.., _, cols] = shape else { return vec![0x3f80_3f80_3f80_3f80; count] };
     let scale = (3.0 / cols as f32).sqrt() / 32_768.0;
     let mut words = vec![0; count];
     words.par_chunks_mut(CHUNK).enumerate().for_each(|(chunk, words)| {
@@ -109,6 +109,15 @@ pub(super) fn words(seed: u64, shape: &[usize], first: usize, count: usize) -> V
         }
     });
     words
+}
+
+/// The same for the codes of a matrix in MXFP4, which have four axes, or for its scales.
+pub(super) fn mxfp4_words(seed: u64, shape: &[usize], first: usize, count: usize) -> Vec<u64> {
+    match *shape {
+        // The mean square of a code's value is about 8.
+        [_, _, blocks] => vec![u64::from_le_bytes([127 - (8 * 32 * blocks).ilog2() as u8 / 2; 8]); count],
+        _ => (first..first + count).into_par_iter().map(|index| split_mix(seed << 40 | index as u64)).collect(),
+    }
 }
 
 fn split_mix(counter: u64) -> u64 {

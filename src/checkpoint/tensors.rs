@@ -56,13 +56,12 @@ impl Tensors {
     /// Reads the headers.
     pub(super) fn open(source: &Source, description: &Description) -> Result<Self> {
         let mut entries = BTreeMap::new();
-        for shard in shards(source)? {
+        for shard in shards(source, description)? {
             let missing = || Error::Model(format!("the shard {shard:?}, which {INDEX} lists, is missing"));
             let path = source.path(&shard)?.ok_or_else(missing)?;
             for (name, entry) in read_header(&path)? {
-                // Checkpoints come with and without this prefix, and the hash of the weights leaves it out.
-                let name = name.strip_prefix("transformer.").unwrap_or(&name);
-                if entries.insert(name.to_owned(), entry).is_some() {
+                let Some(name) = own_name(&name, description) else { continue };
+                if entries.insert(name.clone(), entry).is_some() {
                     return Err(Error::Model(format!("the weight {name:?} is stored twice")));
                 }
             }
@@ -76,11 +75,12 @@ impl Tensors {
         Ok(Self { entries, omitted_prefix })
     }
 
-    /// Seeded bf16 numbers for each tensor of `description`.
+    /// Seeded numbers for each tensor of `description`.
     pub(super) fn random(description: &Description) -> Self {
         let entry = |(seed, (name, shape)): (u64, (String, Vec<usize>))| {
-            let bytes = 2 * shape.iter().product::<usize>();
-            (name, Entry { dtype: Dtype::BF16, shape, bytes, place: Place::Random { seed } })
+            let dtype = if is_mxfp4(&name) { Dtype::U8 } else { Dtype::BF16 };
+            let bytes = dtype.bitsize() / 8 * shape.iter().product::<usize>();
+            (name, Entry { dtype, shape, bytes, place: Place::Random { seed } })
         };
         Self { entries: (0..).zip(description.tensors()).map(entry).collect(), omitted_prefix: String::new() }
     }
@@ -151,7 +151,10 @@ impl Tensors {
 impl Entry {
     fn view(&self, start: usize, len: usize) -> Result<View> {
         let memory = match &self.place {
-            Place::Random { seed } => Memory::Owned(random::words(*seed, &self.shape, start / 8, len.div_ceil(8)), len),
+            Place::Random { seed } => {
+                let words = if self.dtype == Dtype::U8 { random::mxfp4_words } else { random::words };
+                Memory::Owned(words(*seed, &self.shape, start / 8, len.div_ceil(8)), len)
+            }
             Place::File { file, offset } => {
                 let map = map(file, MmapOptions::new().offset((offset + start) as u64).len(len).populate())
                     .map_err(|error| Error::Model(format!("can't read the weights: {error}")))?;
@@ -168,7 +171,7 @@ impl Entry {
 }
 
 impl View {
-    fn bytes(&self) -> &[u8] {
+    pub fn bytes(&self) -> &[u8] {
         match &self.memory {
             Memory::Mapped(map) => map,
             Memory::Owned(words, len) => &bytemuck::cast_slice(words)[..*len],
@@ -198,13 +201,29 @@ pub(super) fn weights_file(source: &Source) -> Result<&'static str> {
     Ok(if is_single { SINGLE } else { INDEX })
 }
 
-/// The names of the files that hold the weights.
-fn shards(source: &Source) -> Result<Vec<String>> {
+/// Whether a description's tensor is one of the two, of bytes, that hold a matrix in MXFP4.
+pub(super) fn is_mxfp4(name: &str) -> bool {
+    name.ends_with("_blocks") || name.ends_with("_scales")
+}
+
+/// A stored tensor's name without what wraps the text model, which checkpoints come with and without; `None` for one
+/// that isn't loaded. The hash of the weights goes by these names.
+fn own_name(stored: &str, description: &Description) -> Option<String> {
+    const WRAPPERS: [(&str, &str); 3] =
+        [("transformer.", ""), ("model.language_model.", "model."), ("language_model.", "")];
+    let unwrapped = WRAPPERS.iter().find_map(|(wrapper, own)| Some(format!("{own}{}", stored.strip_prefix(wrapper)?)));
+    let name = unwrapped.unwrap_or_else(|| stored.into());
+    (!description.unloaded.iter().any(|prefix| name.starts_with(prefix))).then_some(name)
+}
+
+/// The names of the files that hold the weights that are loaded.
+fn shards(source: &Source, description: &Description) -> Result<Vec<String>> {
     if weights_file(source)? == SINGLE {
         return Ok(vec![SINGLE.into()]);
     }
     let index = Fields::parse(INDEX, &source.text(INDEX)?.ok_or_else(|| source.lacks(SINGLE))?)?;
-    let map: BTreeMap<String, String> = index.or("weight_map", BTreeMap::new())?;
+    let mut map: BTreeMap<String, String> = index.or("weight_map", BTreeMap::new())?;
+    map.retain(|name, _| own_name(name, description).is_some());
     let mut names: Vec<String> = map.into_values().collect();
     names.sort_unstable();
     names.dedup();

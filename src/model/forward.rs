@@ -5,9 +5,9 @@ use std::mem;
 use super::cache::CacheView;
 use super::inputs::Inputs;
 use super::load::Packed;
-use super::program::{Action, Attend, BufferId, Instruction, Phase};
+use super::program::{Action, Attend, BufferId, GateSource, Instruction, Mix, Phase, Rescaling};
 use super::{Control, Probe, Probed};
-use crate::ops::{Attention, Epilogue, Experts, HeadNorms, Norm, NormScope, Tensor};
+use crate::ops::{Attention, Epilogue, Experts, Gate, HeadNorms, Norm, Rescale, Tensor};
 use crate::{Device, Result};
 
 /// What the instructions of one step work with.
@@ -85,32 +85,45 @@ impl Pass<'_, '_> {
                 let [x, out] = borrow(buffers, [input, output]);
                 device.matmul(x, &matrices[matrix], epilogue, out)
             }
-            Action::Attend(Attend { qkv, cache_layer, heads, scale, window, head_norms, rope }) => {
-                let [qkv, out] = borrow(buffers, [qkv, output]);
-                let norms = head_norms.map(|(query, key, epsilon)| HeadNorms {
+            Action::Attend(attend) => {
+                let Attend { cache_layer, heads, scale, window, soft_cap, gated, source, .. } = attend;
+                let [qkv, out] = borrow(buffers, [attend.qkv, output]);
+                let norms = attend.head_norms.map(|(query, key, epsilon, scope)| HeadNorms {
                     query: &vectors[query],
                     key: &vectors[key],
                     epsilon,
-                    scope: NormScope::Head,
+                    scope,
                 });
-                let rotation = rope.map(|rope| &inputs.rotations[rope].of_rows);
+                let rotation = attend.rope.map(|rope| &inputs.rotations[rope].of_rows);
+                let sinks = attend.sinks.map(|sinks| &vectors[sinks]);
                 let (batch, (cache, layer)) = (inputs.batch(cache_layer), cache.attention(cache_layer));
-                let attention = Attention { window, norms, rotation, ..Attention::new(batch, layer, heads, scale) };
+                let attention =
+                    Attention { batch, layer, heads, scale, window, norms, rotation, soft_cap, sinks, gated, source };
                 device.attend(qkv, attention, cache, out)
             }
-            Action::Experts { input, router, gate_up, down, top_k, normalise } => {
+            Action::Experts(Mix { input, router, gate_up, down, top_k, normalise, scales, activation, add }) => {
                 let [x, router, out] = borrow(buffers, [input, router, output]);
-                let experts = Experts {
-                    router,
-                    gate_up: &matrices[gate_up],
-                    down: &matrices[down],
-                    top_k,
-                    normalise,
-                    scales: None,
-                    activation: Epilogue::SwiGlu,
-                    add: true,
-                };
-                device.experts(x, experts, out)
+                let (gate_up, down, scales) = (&matrices[gate_up], &matrices[down], scales.map(|id| &vectors[id]));
+                device.experts(x, Experts { router, gate_up, down, top_k, normalise, scales, activation, add }, out)
+            }
+            Action::Copy { input } => {
+                let [x, out] = borrow(buffers, [input, output]);
+                device.copy_rows(x, None, out)
+            }
+            Action::Rescale(Rescaling { input, norm, factor, gate, soft_cap, add }) => {
+                let (before, rest) = buffers.split_at_mut(output);
+                let (out, after) = rest.split_first_mut().expect("the output is a buffer");
+                let buffer = |id: BufferId| before.get(id).unwrap_or_else(|| &after[id - output - 1]);
+                let gate = gate.map(|(source, form)| {
+                    let values = match source {
+                        GateSource::Buffer(id) => buffer(id),
+                        GateSource::Vector(id) => &vectors[id],
+                        GateSource::Rotations(id) => &inputs.rotations[id].of_rows,
+                    };
+                    Gate { values, form }
+                });
+                let norm = norm.map(|(gain, epsilon)| (&vectors[gain], epsilon));
+                device.rescale(input.map(buffer), Rescale { norm, factor, gate, soft_cap, add }, out)
             }
         }
     }

@@ -35,7 +35,7 @@ impl Inputs {
         share: &Share,
         capacity: usize,
     ) -> Result<Self> {
-        let rotations = |&(rope, head_dim)| Rotations::new(device, Frequencies::new(rope, head_dim), capacity);
+        let rotations = |&(ref rope, head_dim)| Rotations::new(device, Frequencies::new(rope, head_dim), capacity);
         let is_used = |table| share.cache_layers.iter().any(|&layer| layout.table_of[layer] == table);
         let batch = |table: usize| is_used(table).then(|| (layout.tables[table].window, Batch::default()));
         Ok(Self {

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use rayon::prelude::*;
 
 use super::program::Program;
-use crate::checkpoint::description::{MatrixSpec, Part, VectorSpec};
+use crate::checkpoint::description::{Layout, MatrixSpec, VectorSpec};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::ops::{Elements, Matrix, Shape, Tensor, Weights, WeightsSource};
 use crate::{Device, Error, Numerics, Result};
@@ -66,19 +66,27 @@ pub(super) fn free_host_memory() -> Option<usize> {
 }
 
 fn pack_matrix(matrix: &MatrixSpec, tensors: &Tensors, device: &mut Device) -> Result<Weights> {
-    let views = matrix.parts.iter().map(|part| tensors.view(&part.weight())).collect::<Result<Vec<_>>>()?;
+    let views = matrix.parts.iter().map(|part| tensors.view(&matrix.weight_of(part))).collect::<Result<Vec<_>>>()?;
     let mut bias = Vec::new();
     if matrix.bias {
-        for name in matrix.parts.iter().map(Part::bias) {
+        for name in matrix.parts.iter().map(|part| matrix.bias_of(part)) {
             bias.extend(tensors.widened(&name)?);
         }
     }
+
+    let row_order = matrix.stored_rows();
+    if let Some(order) = row_order.as_ref().filter(|_| matrix.bias) {
+        bias = order.iter().map(|&row| bias[row as usize]).collect();
+    }
+    let scales =
+        (matrix.layout == Layout::Mxfp4Experts).then(|| tensors.view(&matrix.parts[0].scales())).transpose()?;
 
     let mut copies = vec![Vec::new(); views.len()];
     let mut parts = Vec::new();
     for ((part, view), copy) in matrix.parts.iter().zip(&views).zip(&mut copies) {
         let stored = matrix.stored_shape(part);
-        let elements = match view.elements() {
+        let mxfp4 = |scales| Elements::Mxfp4 { codes: view.bytes(), scales };
+        let elements = match scales.as_ref().map_or_else(|| view.elements(), |scales| mxfp4(scales.bytes())) {
             elements if !matrix.transposed => elements,
             Elements::Bf16(values) => Elements::Bf16(transpose(values, stored, copy)),
             Elements::F16(values) => Elements::F16(transpose(values, stored, copy)),
@@ -91,25 +99,33 @@ fn pack_matrix(matrix: &MatrixSpec, tensors: &Tensors, device: &mut Device) -> R
         bias: matrix.bias.then_some(&bias),
         groups: matrix.groups,
         gated: matrix.gated,
+        row_order: row_order.as_deref(),
         ..WeightsSource::stored_as(matrix.storage, &parts)
     })
 }
 
 fn pack_vector(vector: &VectorSpec, tensors: &Tensors, device: &mut Device) -> Result<Tensor<'static>> {
-    device.tensor(&tensors.widened(&vector.name)?, Shape::new(1, vector.len))
+    let mut values = tensors.widened(&vector.name)?;
+    if vector.plus_one {
+        values.iter_mut().for_each(|value| *value += 1.0);
+    }
+    device.tensor(&values, Shape::new(1, vector.len))
 }
 
-/// Writes the transpose of `values` into `memory`, a strip of columns at a time so that whole cache lines are used.
+/// Writes the transpose of each matrix of `values` into `memory`, a strip of columns at a time so that whole cache
+/// lines are used.
 fn transpose<'a, T: Pod + Send + Sync>(values: &[T], shape: Shape, memory: &'a mut Vec<u32>) -> &'a [T] {
     const STRIP: usize = 16;
     *memory = vec![0; size_of_val(values).div_ceil(4)];
     let out = &mut bytemuck::cast_slice_mut(memory)[..values.len()];
-    out.par_chunks_mut(STRIP * shape.rows).enumerate().for_each(|(strip, out): (_, &mut [T])| {
-        for (row, values) in values.chunks_exact(shape.cols).enumerate() {
-            for (out, &value) in out.chunks_exact_mut(shape.rows).zip(&values[strip * STRIP..]) {
-                out[row] = value;
+    for (values, out) in values.chunks_exact(shape.elements()).zip(out.chunks_exact_mut(shape.elements())) {
+        out.par_chunks_mut(STRIP * shape.rows).enumerate().for_each(|(strip, out): (_, &mut [T])| {
+            for (row, values) in values.chunks_exact(shape.cols).enumerate() {
+                for (out, &value) in out.chunks_exact_mut(shape.rows).zip(&values[strip * STRIP..]) {
+                    out[row] = value;
+                }
             }
-        }
-    });
+        });
+    }
     out
 }

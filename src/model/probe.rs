@@ -25,10 +25,16 @@ pub enum Op {
     GateUp,
     /// A dense MLP's second matmul, added to the residual stream.
     Down,
+    /// A branch's norm, factor or gate, with its addition to the residual stream; or a factor on that stream.
+    Residual,
+    /// One of the ops that make or use a layer's own embedding of the token.
+    LayerInput,
     /// The norm after the last layer.
     FinalNorm,
     /// The output matmul.
     Logits,
+    /// A factor or a soft cap on the logits.
+    LogitScale,
 }
 
 impl Op {
@@ -44,6 +50,11 @@ impl Op {
         Self::Logits,
     ];
 
+    /// Whether its output is logits. Those of the last such op are the model's.
+    pub(crate) fn makes_logits(self) -> bool {
+        matches!(self, Self::Logits | Self::LogitScale)
+    }
+
     /// The name that reports use.
     pub fn name(self) -> &'static str {
         match self {
@@ -57,8 +68,11 @@ impl Op {
             Self::Experts => "experts",
             Self::GateUp => "gate_up",
             Self::Down => "down",
+            Self::Residual => "residual",
+            Self::LayerInput => "layer_input",
             Self::FinalNorm => "final_norm",
             Self::Logits => "logits",
+            Self::LogitScale => "logit_scale",
         }
     }
 }

@@ -9,14 +9,22 @@ use crate::numerics::tables::{cos_sin, exp, ln};
 /// How fast each pair of a head's elements turns.
 pub(super) struct Frequencies {
     frequencies: Vec<f64>,
-    magnitude: f64,
+    scaling: Scaling,
 }
 
 impl Frequencies {
-    pub fn new(rope: Rope, head_dim: usize) -> Self {
+    /// `head_dim` counts only the elements that are rotated.
+    pub fn new(rope: &Rope, head_dim: usize) -> Self {
         let frequencies = (0..head_dim / 2).map(|pair| frequency(rope, head_dim as f64, pair as f64)).collect();
-        let magnitude = if let Scaling::Yarn { magnitude, .. } = rope.scaling { magnitude } else { 1.0 };
-        Self { frequencies, magnitude }
+        Self { frequencies, scaling: rope.scaling.clone() }
+    }
+
+    fn magnitude(&self, position: usize) -> f64 {
+        match self.scaling {
+            Scaling::Yarn { magnitude, .. } | Scaling::Long { magnitude, .. } => magnitude,
+            Scaling::Queries { beta, original } => 1.0 + beta * ln((1 + position / original) as f64),
+            _ => 1.0,
+        }
     }
 
     pub fn head_dim(&self) -> usize {
@@ -28,9 +36,10 @@ impl Frequencies {
         let mut rows = vec![0.0; positions.len() * self.head_dim()];
         for (row, position) in rows.chunks_exact_mut(self.head_dim()).zip(positions) {
             let (cosines, sines) = row.split_at_mut(self.frequencies.len());
+            let magnitude = self.magnitude(position);
             for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(&self.frequencies) {
                 let (cos, sin) = cos_sin(position as f64 * frequency);
-                (*cosine, *sine) = ((cos * self.magnitude) as f32, (sin * self.magnitude) as f32);
+                (*cosine, *sine) = ((cos * magnitude) as f32, (sin * magnitude) as f32);
             }
         }
         rows
@@ -38,11 +47,14 @@ impl Frequencies {
 }
 
 /// Radians for each position, of one pair of a head's elements.
-fn frequency(Rope { theta, scaling }: Rope, head_dim: f64, pair: f64) -> f64 {
+fn frequency(&Rope { theta, ref scaling, .. }: &Rope, head_dim: f64, pair: f64) -> f64 {
     let plain = exp(-(2.0 * pair / head_dim) * ln(theta));
     let blend = |factor: f64, kept: f64| (1.0 - kept) * (plain / factor) + kept * plain;
-    match scaling {
+    match *scaling {
         Scaling::None => plain,
+        Scaling::Long { ref factors, .. } => plain / factors[pair as usize],
+        Scaling::Proportional { factor, turning } if pair < (turning * head_dim / 2.0).floor() => plain / factor,
+        Scaling::Proportional { .. } | Scaling::Queries { .. } => 0.0,
         Scaling::Linear { factor } => plain / factor,
         Scaling::Llama3 { factor, original, low, high } => {
             blend(factor, ((original * plain / TAU - low) / (high - low)).clamp(0.0, 1.0))

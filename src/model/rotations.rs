@@ -63,11 +63,11 @@ impl Rotations {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::checkpoint::rope::{Rope, Scaling};
+    use crate::checkpoint::rope::Rope;
 
     #[test]
     fn a_table_keeps_its_rows_as_it_grows_and_fills_few_that_are_not_needed() -> Result<()> {
-        let frequencies = || Frequencies::new(Rope { theta: 1e4, scaling: Scaling::None }, 6);
+        let frequencies = || Frequencies::new(&Rope::new(1e4), 6);
         let (device, mut indices) = (&mut Device::cpu()?, Indices::default());
         let mut rotations = Rotations::new(device, frequencies(), 3)?;
         for end in [1, 65, FIRST_CAPACITY, FIRST_CAPACITY + 1, 5 * FIRST_CAPACITY] {

@@ -63,7 +63,7 @@ impl Weights {
         let layers: Vec<Vec<_>> =
             description.layers.iter().map(|layer| layer.weights().into_iter().map(named).collect()).collect();
         let mut exit: Vec<_> = description.final_norm.weights().map(named).collect();
-        exit.push(named(WeightSpec::Matrix(description.head())));
+        exit.push(named(WeightSpec::Matrix(description.head().clone())));
         let mut later: HashSet<_> = layers.iter().flatten().chain(&exit).map(|(name, _)| name.as_str()).collect();
         later.remove(description.embedding.name());
         let entry = description.weights().into_iter().map(named).filter(|(name, _)| !later.contains(name.as_str()));

@@ -5,7 +5,7 @@ use super::{Model, Step};
 use crate::checkpoint::description::{
     Activation, AttentionSpec, Description, FeedForward, Layer, MatrixSpec, Mixer, MlpSpec, NormSpec, State,
 };
-use crate::checkpoint::rope::{Rope, Scaling};
+use crate::checkpoint::rope::Rope;
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::ops::{Outcome, PAGE, Pick, Readout, Sequence, Storage};
 use crate::{Device, Numerics, Operand};
@@ -23,16 +23,12 @@ fn layer(
 ) -> Layer {
     let matrix = |part: &str, outputs, inputs| MatrixSpec::new(format!("{name}.{part}"), outputs, inputs);
     let norm = |part: &str| NormSpec::rms(&format!("{name}.{part}"), HIDDEN, 1e-6);
+    let qkv = matrix("qkv", (heads + 2 * kv_heads) * head_dim, HIDDEN);
     let attention = AttentionSpec {
-        qkv: matrix("qkv", (heads + 2 * kv_heads) * head_dim, HIDDEN),
-        heads,
-        kv_heads,
-        head_dim,
-        head_norms: None,
-        rope: theta.map(|theta| Rope { theta, scaling: Scaling::None }),
+        rope: theta.map(Rope::new),
         scale: 2.0 / head_dim as f32,
         window,
-        projection: matrix("projection", HIDDEN, heads * head_dim),
+        ..AttentionSpec::new(qkv, [heads, kv_heads, head_dim], matrix("projection", HIDDEN, heads * head_dim))
     };
     let gated = activation == Activation::SwiGlu;
     let up = MatrixSpec { gated, ..matrix("up", if gated { 2 * width } else { width }, HIDDEN) };
@@ -41,20 +37,18 @@ fn layer(
 }
 
 fn uneven() -> Description {
-    Description {
-        context: TOKENS,
-        embedding: MatrixSpec::new("embedding", VOCABULARY, HIDDEN),
-        positions: None,
-        layers: vec![
-            layer("a", [4, 2, 8], Some(100.0), Some(9), (Activation::SwiGlu, 70)),
-            layer("b", [3, 1, 20], Some(1e4), None, (Activation::Gelu, 33)),
-            layer("c", [2, 2, 7], None, Some(30), (Activation::SwiGlu, 16)),
-            layer("d", [4, 2, 8], Some(1e6), None, (Activation::SwiGlu, 70)),
-        ],
-        final_norm: NormSpec::rms("norm", HIDDEN, 1e-6),
-        output: MatrixSpec::new("output", VOCABULARY, HIDDEN),
-        tied: false,
-    }
+    let layers = vec![
+        layer("a", [4, 2, 8], Some(100.0), Some(9), (Activation::SwiGlu, 70)),
+        layer("b", [3, 1, 20], Some(1e4), None, (Activation::Gelu, 33)),
+        layer("c", [2, 2, 7], None, Some(30), (Activation::SwiGlu, 16)),
+        layer("d", [4, 2, 8], Some(1e6), None, (Activation::SwiGlu, 70)),
+    ];
+    Description::new(
+        TOKENS,
+        MatrixSpec::new("embedding", VOCABULARY, HIDDEN),
+        layers,
+        NormSpec::rms("norm", HIDDEN, 1e-6),
+    )
 }
 
 fn token(position: usize) -> u32 {
@@ -132,6 +126,7 @@ fn activate(activation: Activation, x: &[f64]) -> Vec<f64> {
     let gelu = |x: &f64| 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x * x * x)).tanh());
     match activation {
         Activation::Gelu => x.iter().map(gelu).collect(),
+        Activation::GeGlu | Activation::ClampedSwiGlu => unreachable!("no layer here has them"),
         Activation::SwiGlu => {
             x.iter().zip(&x[x.len() / 2..]).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect()
         }

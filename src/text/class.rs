@@ -71,7 +71,8 @@ impl Class {
         match model_type {
             "gemma" | "gemma2" | "gemma3" | "gemma3_text" => (Self::Gemma, false),
             "gpt2" => (Self::Gpt2, false),
-            "ministral" | "ministral3" | "mistral" | "mixtral" | "phi3" => (Self::Generic, true),
+            "granite" | "granitemoehybrid" | "olmo2" | "olmo3" | "phi3" => (Self::Generic, true),
+            "ministral" | "ministral3" | "mistral" | "mistral3" | "mixtral" => (Self::Generic, true),
             "qwen2" => (Self::Qwen2, true),
             "qwen2_moe" | "qwen3" | "qwen3_moe" | "qwen3_next" => (Self::Qwen2, false),
             "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text" => (Self::Qwen3_5, true),

@@ -12,7 +12,7 @@ use crate::audit::setup::{Setup, fields_of};
 use crate::audit::sweep_report::{Sample, SweepReport, TemperatureRuns};
 use crate::audit::words::token_text;
 use crate::engine::{Completion, Engine, Request};
-use crate::model::{Op, Probed};
+use crate::model::Probed;
 use crate::ops::Sampling;
 use crate::receipt::Job;
 
@@ -125,7 +125,7 @@ fn sample_if_finished(Completion { text, steps, finish, .. }: Completion) -> Opt
 fn first_logits(engine: &mut Engine, prompt: &[u32]) -> Result<Vec<f32>> {
     let (sender, receiver) = mpsc::channel();
     engine.model_mut().set_probe(Some(Box::new(move |probed: Probed| {
-        if probed.op == Op::Logits {
+        if probed.op.makes_logits() {
             sender.send(probed.values.to_vec()).expect("the receiver outlives the probe");
         }
     })));

@@ -105,7 +105,7 @@ pub(super) fn first_operation(
         if is_origin {
             kept.origin = Some(Origin { site, layer, op, row: row.to_vec() });
         }
-        if op == Op::Logits && site.position == last_position {
+        if op.makes_logits() && site.position == last_position {
             kept.logits = row.to_vec();
         }
     };

@@ -1,6 +1,6 @@
 //! GPT-2: learned positions, LayerNorm and GELU.
 
-use super::{Family, layer_count};
+use super::{Family, TANH_GELU, layer_count};
 use crate::Result;
 use crate::checkpoint::description::{
     Activation, AttentionSpec, Description, FeedForward, Layer, MatrixSpec, MlpSpec, NormSpec,
@@ -16,9 +16,6 @@ pub(super) const FAMILY: Family = Family {
     ],
     ..Family::new("gpt2", &["GPT2LMHeadModel", "GPT2DoubleHeadsModel"], describe)
 };
-
-/// transformers' names for GELU in its tanh form.
-const TANH_GELU: [&str; 5] = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate", "gelu_python_tanh"];
 
 fn describe(config: &Fields) -> Result<Description> {
     config.one_of("activation_function", &TANH_GELU)?;
@@ -39,16 +36,10 @@ fn describe(config: &Fields) -> Result<Description> {
             transposed: true,
             ..MatrixSpec::new(format!("h.{index}.{name}"), outputs, inputs)
         };
+        let (qkv, projection) = (conv1d("attn.c_attn", 3 * hidden, hidden), conv1d("attn.c_proj", hidden, hidden));
         let attention = AttentionSpec {
-            qkv: conv1d("attn.c_attn", 3 * hidden, hidden),
-            heads,
-            kv_heads: heads,
-            head_dim,
-            head_norms: None,
-            rope: None,
             scale: if scale_by_layer { scale / (index + 1) as f64 } else { scale } as f32,
-            window: None,
-            projection: conv1d("attn.c_proj", hidden, hidden),
+            ..AttentionSpec::new(qkv, [heads, heads, head_dim], projection)
         };
         let mlp = MlpSpec {
             up: conv1d("mlp.c_fc", intermediate, hidden),
@@ -58,13 +49,11 @@ fn describe(config: &Fields) -> Result<Description> {
         Layer::new(norm("ln_1"), attention, norm("ln_2"), FeedForward::Mlp(mlp))
     };
     let (vocabulary, context) = (config.size("vocab_size", None)?, config.size("n_positions", Some(1024))?);
+    let layers = (0..layer_count(config, "n_layer")?).map(layer).collect();
+    let final_norm = NormSpec::layer_norm("ln_f", hidden, epsilon);
     Ok(Description {
-        context,
-        embedding: MatrixSpec::new("wte", vocabulary, hidden),
         positions: Some(MatrixSpec::new("wpe", context, hidden)),
-        layers: (0..layer_count(config, "n_layer")?).map(layer).collect(),
-        final_norm: NormSpec::layer_norm("ln_f", hidden, epsilon),
-        output: MatrixSpec::new("lm_head", vocabulary, hidden),
         tied: config.or("tie_word_embeddings", true)?,
+        ..Description::new(context, MatrixSpec::new("wte", vocabulary, hidden), layers, final_norm)
     })
 }

@@ -3,9 +3,11 @@
 use crate::Result;
 use crate::checkpoint::description::{
     Activation, AttentionSpec, Description, FeedForward, HeadNormsSpec, Layer, MatrixSpec, MlpSpec, NormSpec,
+    VectorSpec,
 };
 use crate::checkpoint::fields::Fields;
 use crate::checkpoint::rope::Rope;
+use crate::ops::NormScope;
 
 /// What a family's config class assumes where config.json is silent.
 pub(super) struct Defaults {
@@ -34,17 +36,21 @@ impl Biases {
 }
 
 /// A config's sizes. Its methods make a Llama's parts, which a family changes where it differs.
+#[derive(Clone)]
 pub(super) struct LlamaLike {
     pub layers: usize,
     pub hidden: usize,
     pub context: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub intermediate: usize,
+    pub epsilon: f32,
+    pub rope: Option<Rope>,
+    pub activation: Activation,
+    /// Whether the checkpoint stores each norm's gains less 1.
+    pub gains_plus_one: bool,
     vocabulary: usize,
     heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
-    intermediate: usize,
-    epsilon: f32,
-    rope: Rope,
     tied: bool,
     biases: Biases,
 }
@@ -68,7 +74,9 @@ impl LlamaLike {
             head_dim: config.size("head_dim", defaults.head_dim.or(Some(hidden / heads)))?,
             intermediate: config.size("intermediate_size", None)?,
             epsilon: config.positive("rms_norm_eps", Some(1e-6))? as f32,
-            rope,
+            rope: Some(rope),
+            activation: Activation::SwiGlu,
+            gains_plus_one: false,
             tied: config.or("tie_word_embeddings", false)?,
             biases,
         })
@@ -76,21 +84,33 @@ impl LlamaLike {
 
     /// The whole model. `parts` gives the attention and the feed-forward of the layer with each index.
     pub fn description(&self, parts: impl Fn(usize) -> (AttentionSpec, FeedForward)) -> Description {
-        let norm = |module: &str| NormSpec::rms(module, self.hidden, self.epsilon);
         let layer = |index| {
-            let (attention, feed_forward) = parts(index);
-            let mixer_norm = norm(&module(index, "input_layernorm"));
-            Layer::new(mixer_norm, attention, norm(&module(index, "post_attention_layernorm")), feed_forward)
+            let ((attention, feed_forward), norm) = (parts(index), |name| self.norm(&module(index, name)));
+            Layer::new(norm("input_layernorm"), attention, norm("post_attention_layernorm"), feed_forward)
         };
-        Description {
-            context: self.context,
-            embedding: MatrixSpec::new("model.embed_tokens", self.vocabulary, self.hidden),
-            positions: None,
-            layers: (0..self.layers).map(layer).collect(),
-            final_norm: norm("model.norm"),
-            output: MatrixSpec::new("lm_head", self.vocabulary, self.hidden),
-            tied: self.tied,
-        }
+        self.of_layers((0..self.layers).map(layer).collect())
+    }
+
+    /// The whole model, with any layers.
+    pub fn of_layers(&self, layers: Vec<Layer>) -> Description {
+        let embedding = MatrixSpec::new("model.embed_tokens", self.vocabulary, self.hidden);
+        Description { tied: self.tied, ..Description::new(self.context, embedding, layers, self.norm("model.norm")) }
+    }
+
+    /// An RMSNorm of the residual stream, or of a branch.
+    pub fn norm(&self, module: &str) -> NormSpec {
+        NormSpec { gain: self.gain(module, self.hidden), bias: None, epsilon: self.epsilon }
+    }
+
+    /// The gains of any RMSNorm.
+    pub fn gain(&self, module: &str, len: usize) -> VectorSpec {
+        VectorSpec { plus_one: self.gains_plus_one, ..VectorSpec::new(format!("{module}.weight"), len) }
+    }
+
+    /// Puts a norm after each of a layer's branches. In such a family `post_attention_layernorm` is one of those.
+    pub fn add_post_norms(&self, index: usize, layer: &mut Layer) {
+        layer.mixer_post_norm = Some(self.norm(&module(index, "post_attention_layernorm")));
+        layer.feed_forward_post_norm = Some(self.norm(&module(index, "post_feedforward_layernorm")));
     }
 
     /// A layer's attention, with RoPE.
@@ -99,25 +119,29 @@ impl LlamaLike {
         let linear = |name: &str| module(layer, &format!("self_attn.{name}"));
         let (queries, keys) = (heads * head_dim, kv_heads * head_dim);
         let qkv = [(linear("q_proj"), queries), (linear("k_proj"), keys), (linear("v_proj"), keys)];
+        let qkv = MatrixSpec { bias: biases.qkv, ..MatrixSpec::stacked(qkv, hidden) };
+        let projection = MatrixSpec { bias: biases.projection, ..MatrixSpec::new(linear("o_proj"), hidden, queries) };
         AttentionSpec {
-            qkv: MatrixSpec { bias: biases.qkv, ..MatrixSpec::stacked(qkv, hidden) },
-            heads,
-            kv_heads,
-            head_dim,
-            head_norms: None,
-            rope: Some(self.rope),
-            scale: (1.0 / (head_dim as f64).sqrt()) as f32,
+            rope: self.rope.clone(),
             window,
-            projection: MatrixSpec { bias: biases.projection, ..MatrixSpec::new(linear("o_proj"), hidden, queries) },
+            ..AttentionSpec::new(qkv, [heads, kv_heads, head_dim], projection)
         }
     }
 
     /// The same, with `q_norm` and `k_norm` over each head.
     pub fn normed_attention(&self, layer: usize, window: Option<usize>) -> AttentionSpec {
-        let gain = |name| NormSpec::rms(&module(layer, name), self.head_dim, self.epsilon).gain;
-        let norms =
-            HeadNormsSpec { query: gain("self_attn.q_norm"), key: gain("self_attn.k_norm"), epsilon: self.epsilon };
+        let [query, key] =
+            ["self_attn.q_norm", "self_attn.k_norm"].map(|name| self.gain(&module(layer, name), self.head_dim));
+        let norms = HeadNormsSpec { query, key: Some(key), epsilon: self.epsilon, scope: NormScope::Head };
         AttentionSpec { head_norms: Some(norms), ..self.attention(layer, window) }
+    }
+
+    /// The same, where `q_proj` also makes a gate for each head.
+    #[allow(dead_code)]
+    pub fn gated_attention(&self, layer: usize) -> AttentionSpec {
+        let mut attention = AttentionSpec { gated: true, ..self.normed_attention(layer, None) };
+        attention.qkv.parts[0].outputs *= 2;
+        attention
     }
 
     /// A layer's dense MLP.
@@ -125,24 +149,44 @@ impl LlamaLike {
         FeedForward::Mlp(self.swiglu(&[module(layer, "mlp")], self.intermediate))
     }
 
-    /// SwiGLU MLPs of one width, with a group for each of `modules`.
+    /// A dense MLP whose first module holds the gate above up.
+    pub fn fused_mlp(&self, [gate_up, down]: [String; 2], width: usize) -> FeedForward {
+        let up = MatrixSpec { gated: true, ..MatrixSpec::new(gate_up, 2 * width, self.hidden) };
+        FeedForward::Mlp(MlpSpec { up, activation: self.activation, down: MatrixSpec::new(down, self.hidden, width) })
+    }
+
+    /// Gated MLPs of one width, with a group for each of `modules`.
     pub fn swiglu(&self, modules: &[String], width: usize) -> MlpSpec {
+        self.named_mlps(modules, ["gate_proj", "up_proj", "down_proj"], width)
+    }
+
+    /// The same, with other names for the three matrices.
+    pub fn named_mlps(&self, modules: &[String], [gate, up, down]: [&str; 3], width: usize) -> MlpSpec {
         let (groups, bias) = (modules.len(), self.biases.mlp);
-        let up =
-            modules.iter().flat_map(|mlp| [(format!("{mlp}.gate_proj"), width), (format!("{mlp}.up_proj"), width)]);
-        let down = modules.iter().map(|mlp| (format!("{mlp}.down_proj"), self.hidden));
+        let up = modules.iter().flat_map(|mlp| [gate, up].map(|name| (format!("{mlp}.{name}"), width)));
+        let down = modules.iter().map(|mlp| (format!("{mlp}.{down}"), self.hidden));
         MlpSpec {
             up: MatrixSpec { groups, bias, gated: true, ..MatrixSpec::stacked(up, self.hidden) },
-            activation: Activation::SwiGlu,
+            activation: self.activation,
             down: MatrixSpec { groups, bias, ..MatrixSpec::stacked(down, width) },
         }
     }
 
     /// Each layer's window. `layer_types` says which layers have `window`; without it, those from `first` on do.
     pub fn windows(&self, config: &Fields, window: Option<usize>, first: usize) -> Result<Vec<Option<usize>>> {
+        self.windows_where(config, window, |layer| layer >= first)
+    }
+
+    /// The same, with any rule in place of `layer_types`.
+    pub fn windows_where(
+        &self,
+        config: &Fields,
+        window: Option<usize>,
+        slides: impl Fn(usize) -> bool,
+    ) -> Result<Vec<Option<usize>>> {
         let layers = self.layers;
         let Some(types) = config.get::<Vec<String>>("layer_types")? else {
-            return Ok((0..layers).map(|layer| window.filter(|_| layer >= first)).collect());
+            return Ok((0..layers).map(|layer| window.filter(|_| slides(layer))).collect());
         };
         if types.len() != layers {
             return Err(config.error(format_args!("layer_types has {} entries for {layers} layers", types.len())));

@@ -2,23 +2,73 @@
 //!
 //! A field that changes the arithmetic is obeyed or refused, never ignored.
 
+mod gemma;
+mod gemma4;
 mod gpt2;
+mod gpt_oss;
+mod granite;
 mod llama;
 mod llama_like;
 mod ministral;
+mod ministral3;
 mod mistral;
+mod mixtral;
+mod mixture;
+mod olmo;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_moe;
+mod smollm3;
 
 use serde_json::Value;
 
 use super::description::Description;
 use super::fields::Fields;
+use super::rope::Rope;
 use crate::Result;
 
-const FAMILIES: &[Family] =
-    &[llama::FAMILY, mistral::FAMILY, ministral::FAMILY, qwen2::FAMILY, qwen3::FAMILY, qwen3_moe::FAMILY, gpt2::FAMILY];
+const FAMILIES: &[Family] = &[
+    llama::FAMILY,
+    smollm3::FAMILY,
+    mistral::FAMILY,
+    ministral::FAMILY,
+    ministral3::FAMILY,
+    ministral3::MULTIMODAL,
+    mixtral::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    qwen3_moe::FAMILY,
+    gemma::GEMMA2,
+    gemma::GEMMA3,
+    gemma::GEMMA3_MULTIMODAL,
+    gemma4::FAMILY,
+    gemma4::MULTIMODAL,
+    gemma4::UNIFIED,
+    gemma4::UNIFIED_MULTIMODAL,
+    gpt_oss::FAMILY,
+    granite::FAMILY,
+    granite::HYBRID_FAMILY,
+    olmo::OLMO2,
+    olmo::OLMO3,
+    phi3::FAMILY,
+    gpt2::FAMILY,
+];
+
+/// transformers' names for GELU in its tanh form.
+const TANH_GELU: [&str; 5] = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate", "gelu_python_tanh"];
+
+/// The modules of multimodal checkpoints that turn images and sound into embeddings, with or without `model.` before them.
+const TOWERS: [&str; 8] = [
+    "audio_tower",
+    "embed_audio",
+    "embed_vision",
+    "multi_modal_projector",
+    "vision_embedder",
+    "vision_model",
+    "vision_tower",
+    "visual",
+];
 
 const MAX_LAYERS: usize = 1024;
 
@@ -40,6 +90,13 @@ const FOREIGN_FIELDS: [&str; 13] = [
 ];
 /// More of them, which change nothing when they are 1.
 const FOREIGN_FACTORS: [&str; 4] = ["embedding_multiplier", "logit_scale", "logits_scaling", "residual_multiplier"];
+/// Settings of RoPE that only some families have. Each changes nothing when it has this value.
+const FOREIGN_ROPE_FIELDS: [(&str, Option<u8>); 4] = [
+    ("partial_rotary_factor", Some(1)),
+    ("llama_4_scaling_beta", None),
+    ("mrope_interleaved", None),
+    ("mrope_section", None),
+];
 
 pub(super) struct Family {
     /// config.json's `model_type`.
@@ -50,7 +107,14 @@ pub(super) struct Family {
     obeys: &'static [&'static str],
     /// Each field that transformers also takes under another name, with that name.
     pub aliases: &'static [(&'static str, &'static str)],
-    describe: fn(&Fields) -> Result<Description>,
+    decoder: Decoder,
+}
+
+#[derive(Clone, Copy)]
+enum Decoder {
+    Own(fn(&Fields) -> Result<Description>),
+    /// `text_config` is that of one of these families: the first, unless it names another.
+    Nested(&'static [Family]),
 }
 
 impl Family {
@@ -59,7 +123,16 @@ impl Family {
         architectures: &'static [&'static str],
         describe: fn(&Fields) -> Result<Description>,
     ) -> Self {
-        Self { model_type, architectures, obeys: &[], aliases: &[], describe }
+        Self { model_type, architectures, obeys: &[], aliases: &[], decoder: Decoder::Own(describe) }
+    }
+
+    /// A model that also takes images or sound, of which only the text model is read.
+    const fn multimodal(
+        model_type: &'static str,
+        architectures: &'static [&'static str],
+        text: &'static [Self],
+    ) -> Self {
+        Self { model_type, architectures, obeys: &[], aliases: &[], decoder: Decoder::Nested(text) }
     }
 
     /// The family that a config belongs to.
@@ -82,7 +155,10 @@ impl Family {
     /// The model that a config of this family describes, if the kernels can run it.
     pub fn read(&self, config: &Fields) -> Result<Description> {
         self.refuse_foreign_fields(config)?;
-        let description = (self.describe)(&config.with_aliases(self.aliases))?;
+        let description = match self.decoder {
+            Decoder::Own(describe) => describe(&config.with_aliases(self.aliases))?,
+            Decoder::Nested(families) => return text_model(config, families),
+        };
         match description.unsupported() {
             Some(problem) => Err(config.error(problem)),
             None => Ok(description),
@@ -103,9 +179,27 @@ impl Family {
         for key in FOREIGN_FACTORS.into_iter().filter(foreign) {
             config.only(key, 1)?;
         }
+        for fields in [config].into_iter().chain(&Rope::fields(config)?) {
+            for (key, neutral) in FOREIGN_ROPE_FIELDS.into_iter().filter(|(key, _)| foreign(key)) {
+                fields.only(key, neutral)?;
+            }
+        }
         config.only("is_causal", true)?;
         config.only("add_cross_attention", false)
     }
+}
+
+fn text_model(config: &Fields, families: &[Family]) -> Result<Description> {
+    const TIED: &str = "tie_word_embeddings";
+    let text = config.object("text_config")?.ok_or_else(|| config.error("text_config is missing"))?;
+    let types: Vec<_> = families.iter().map(|family| family.model_type).collect();
+    text.one_of("model_type", &types)?;
+    let model_type: String = text.or("model_type", types[0].into())?;
+    let mut description = families[types.iter().position(|&known| known == model_type).unwrap_or(0)].read(&text)?;
+    // Either config may state the tie. Assuming one is safe, since a stored `lm_head` that differs is used regardless.
+    description.tied |= config.or(TIED, text.or(TIED, true)?)?;
+    description.unloaded.extend(TOWERS.iter().flat_map(|tower| [format!("{tower}."), format!("model.{tower}.")]));
+    Ok(description)
 }
 
 fn layer_count(config: &Fields, key: &str) -> Result<usize> {

@@ -2,8 +2,9 @@
 
 use super::Family;
 use super::llama_like::{Biases, Defaults, LlamaLike, module, sliding_window_if_used};
+use super::mixture::Routing;
 use crate::Result;
-use crate::checkpoint::description::{Description, FeedForward, MatrixSpec};
+use crate::checkpoint::description::{Description, FeedForward, MixtureSpec};
 use crate::checkpoint::fields::Fields;
 
 pub(super) const FAMILY: Family = Family {
@@ -11,29 +12,19 @@ pub(super) const FAMILY: Family = Family {
     ..Family::new("qwen3_moe", &["Qwen3MoeForCausalLM"], describe)
 };
 
-/// A description names each expert's tensors, so this bounds its size.
-const MAX_EXPERTS_IN_ALL: usize = 1 << 17;
-
 fn describe(config: &Fields) -> Result<Description> {
     let defaults = Defaults { context: 32_768, kv_heads: Some(4), head_dim: None };
     let model = LlamaLike::read(config, defaults, Biases::read(config)?)?;
     let windows = model.windows(config, sliding_window_if_used(config)?, 0)?;
 
-    let (layers, experts) = (model.layers, config.size("num_experts", Some(128))?);
-    let top_k = config.size("num_experts_per_tok", Some(8))?;
-    if top_k > experts {
-        return Err(config.error(format_args!("num_experts_per_tok = {top_k} is more than the {experts} experts")));
-    }
-    if experts * layers > MAX_EXPERTS_IN_ALL {
-        let problem = format!("{layers} layers of {experts} experts are more than {MAX_EXPERTS_IN_ALL} experts in all");
-        return Err(config.error(problem));
-    }
+    let routing = Routing::read(config, model.layers, ("num_experts", Some(128)), ("num_experts_per_tok", Some(8)))?;
     let width = config.size("moe_intermediate_size", Some(768))?;
     let normalise = config.or("norm_topk_prob", false)?;
     let mixture = |layer| {
-        let modules: Vec<_> = (0..experts).map(|expert| module(layer, &format!("mlp.experts.{expert}"))).collect();
-        let router = MatrixSpec::new(module(layer, "mlp.gate"), experts, model.hidden);
-        FeedForward::Mixture { router, experts: model.swiglu(&modules, width), top_k, normalise }
+        let modules: Vec<_> =
+            (0..routing.experts).map(|expert| module(layer, &format!("mlp.experts.{expert}"))).collect();
+        let mixture = routing.mixture(module(layer, "mlp.gate"), model.swiglu(&modules, width));
+        FeedForward::Mixture(MixtureSpec { normalise, ..mixture })
     };
 
     let sparse_step = config.size("decoder_sparse_step", Some(1))?;
