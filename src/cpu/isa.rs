@@ -11,26 +11,33 @@ pub enum Isa {
     Scalar,
     /// AVX2 with FMA.
     Avx2,
-    /// AVX-512, as Ice Lake, Zen 4 and later have it.
+    /// AVX2 with VNNI's integer dot products, as Alder Lake and later have them.
+    AvxVnni,
+    /// AVX-512 with VNNI, as Ice Lake, Zen 4 and later have it.
     Avx512,
     /// AVX-512 with bf16 dot products.
     Avx512Bf16,
     /// 64-bit Arm.
     Neon,
+    /// 64-bit Arm with integer dot products.
+    NeonDot,
 }
 
 impl Isa {
     /// Every instruction set, each architecture's oldest first.
-    pub const ALL: [Self; 5] = [Self::Scalar, Self::Avx2, Self::Avx512, Self::Avx512Bf16, Self::Neon];
+    pub const ALL: [Self; 7] =
+        [Self::Scalar, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Avx512Bf16, Self::Neon, Self::NeonDot];
 
     /// The name that `--isa` takes.
     pub fn name(self) -> &'static str {
         match self {
             Self::Scalar => "scalar",
             Self::Avx2 => "avx2",
+            Self::AvxVnni => "avx-vnni",
             Self::Avx512 => "avx512",
             Self::Avx512Bf16 => "avx512-bf16",
             Self::Neon => "neon",
+            Self::NeonDot => "neon-dot",
         }
     }
 
@@ -64,11 +71,17 @@ impl Vectors {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => level.as_avx2().map(Self::Avx2),
             #[cfg(target_arch = "x86_64")]
+            Isa::AvxVnni => level.as_avx2().filter(|_| is_x86_feature_detected!("avxvnni")).map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => level.as_avx512().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Bf16 => level.as_avx512().filter(|&simd| super::bf16_dot::is_available(simd)).map(Self::Avx512),
             #[cfg(target_arch = "aarch64")]
             Isa::Neon => level.as_neon().map(Self::Neon),
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonDot => {
+                level.as_neon().filter(|_| std::arch::is_aarch64_feature_detected!("dotprod")).map(Self::Neon)
+            }
             _ => None,
         }
     }

@@ -6,8 +6,10 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use super::integer::Records;
 use super::memory::{Purpose, prefetch, stream};
 use super::simd::*;
+use crate::numerics::integer::Grouping;
 use crate::numerics::{Operand, SEGMENT};
 use crate::ops::Format;
 
@@ -20,11 +22,17 @@ pub(super) enum Encoding {
     Wide(Operand),
     /// Two bf16 to a word, the earlier in the high half, because `vdpbf16ps` takes that half first.
     Paired,
+    /// Unrounded f32, followed by the [`Records`] that are made of them.
+    Quantised(Grouping),
 }
 
 impl Encoding {
     pub fn operand(self) -> Operand {
-        if let Self::Wide(operand) = self { operand } else { Operand::Bf16 }
+        match self {
+            Self::Wide(operand) => operand,
+            Self::Paired => Operand::Bf16,
+            Self::Quantised(_) => Operand::F32,
+        }
     }
 
     /// The words that `cols` operands take.
@@ -48,14 +56,27 @@ impl Layout {
         let encoding = match format {
             Format::Plain => None,
             Format::Operand(Operand::Bf16) => Some(bf16),
-            Format::Operand(Operand::F32 | Operand::Int8) | Format::Quantised(_) => Some(Encoding::Wide(Operand::F32)),
+            Format::Operand(operand) => Some(Encoding::Wide(operand)),
+            Format::Quantised(grouping) => Some(Encoding::Quantised(grouping)),
         };
         Self { encoding, capacity, cols }
     }
 
     /// Words in the whole tensor. The padding of operands is zero from the start, and is never written.
     pub fn words(self) -> usize {
-        self.capacity * self.encoding.map_or(self.cols, |encoding| encoding.words(self.cols.next_multiple_of(SEGMENT)))
+        let row = match self.encoding {
+            None => self.cols,
+            Some(Encoding::Quantised(_)) => self.cols.div_ceil(SEGMENT) * Records::WORDS,
+            Some(encoding) => encoding.words(self.cols.next_multiple_of(SEGMENT)),
+        };
+        self.capacity * row
+    }
+
+    /// The records of a tensor that starts at `words`, if it is quantised.
+    #[inline(always)]
+    pub fn records(self, words: *const f32) -> Option<Records> {
+        let Some(Encoding::Quantised(grouping)) = self.encoding else { return None };
+        Some(Records::new(words, self.capacity, self.cols, grouping))
     }
 
     /// The word that holds an element.
@@ -73,7 +94,7 @@ impl Layout {
         let offset = self.offset(row, col);
         match self.encoding {
             None => load(simd, &words[..(row + 1) * self.cols], offset, 0.0),
-            Some(Encoding::Wide(_)) => load(simd, words, offset, 0.0),
+            Some(Encoding::Wide(_) | Encoding::Quantised(_)) => load(simd, words, offset, 0.0),
             Some(Encoding::Paired) => {
                 let [even, odd] = unpair(load(simd, words, offset, 0.0).to_bits());
                 even.zip_low(odd)
@@ -119,6 +140,10 @@ impl<'a> Sink<'a> {
         }
     }
 
+    pub fn records(self) -> Option<Records> {
+        self.layout.records(self.words)
+    }
+
     pub fn cols(self) -> usize {
         self.layout.cols
     }
@@ -135,25 +160,45 @@ impl<'a> Sink<'a> {
         match self.layout.encoding {
             None => work(known(None)),
             Some(Encoding::Paired) => work(known(Some(Encoding::Paired))),
-            Some(Encoding::Wide(operand)) => work(known(Some(Encoding::Wide(operand)))),
+            Some(wide) => work(known(Some(Encoding::Wide(wide.operand())))),
         }
     }
 
     /// Writes the columns `cols` of a row. `values(i)` gives the 16 that start `i` after the first.
     ///
     /// # Safety
-    /// As for [`store`](Self::store).
+    /// As for [`store`](Self::store) and [`written`](Self::written).
     #[inline(always)]
     pub unsafe fn store_row<S: Simd>(self, row: usize, cols: Range<usize>, values: impl Fn(usize) -> f32x16<S>) {
+        let mut token = None;
         self.specialised(
             #[inline(always)]
             |out| {
                 for index in (0..cols.len().div_ceil(WIDTH)).map(|vector| vector * WIDTH) {
+                    let x = values(index);
+                    token = Some(x.simd);
                     // SAFETY: the caller's promise.
-                    unsafe { out.store(row, cols.start + index, cols.end, values(index)) };
+                    unsafe { out.store(row, cols.start + index, cols.end, x) };
                 }
             },
         );
+        if let Some(simd) = token {
+            // SAFETY: the caller's promise.
+            unsafe { self.written(simd, row, cols) };
+        }
+    }
+
+    /// Must follow the [`store`](Self::store)s to some columns of a row, if the output may be quantised.
+    ///
+    /// # Safety
+    /// An op must report each column of a row exactly once.
+    #[inline(always)]
+    pub unsafe fn written<S: Simd>(self, simd: S, row: usize, cols: Range<usize>) {
+        if let Some(records) = self.records() {
+            assert!(row < self.rows && cols.end <= self.layout.cols);
+            // SAFETY: they are in bounds by the assertion, and the rest is the caller's promise.
+            unsafe { records.written(simd, row, cols) };
+        }
     }
 
     /// Writes `x` to a row from `col` on, stopping before the column `end`, rounded as the format requires.

@@ -8,12 +8,13 @@ use std::ops::Range;
 use super::Cpu;
 use super::activation::glu;
 use super::dot::{Dot, Finish, Product, Strip, depth};
+use super::integer::{self, Records};
 use super::isa::vectorize;
-use super::layout::{Layout, Sink};
+use super::layout::{Encoding, Layout, Sink};
 use super::memory::with_scratch;
 use super::simd::*;
 use super::weights::{BLOCK_WORDS, Geometry, InPlace, PANEL, Packed, SPARE_WORDS, STRIPS};
-use crate::numerics::{Order, SEGMENT};
+use crate::numerics::{Operand, Order, SEGMENT};
 use crate::ops::{Epilogue, Tensor, Weights};
 
 /// A band's operands should stay in the second-level cache while the panels pass.
@@ -37,11 +38,16 @@ pub(super) struct Band {
 pub(super) enum Right<'a> {
     Packed(&'a Packed),
     InPlace(&'a InPlace<'a>),
+    /// Times floats these can only be MXFP4.
+    Integers(&'a integer::Packed),
 }
 
 impl<'a> From<&'a Weights> for Right<'a> {
     fn from(weights: &'a Weights) -> Self {
-        Self::Packed(weights.data.get())
+        match weights.storage.operand() {
+            Operand::Int8 => Self::Integers(weights.data.get()),
+            Operand::Bf16 | Operand::F32 => Self::Packed(weights.data.get()),
+        }
     }
 }
 
@@ -69,6 +75,7 @@ impl Cpu {
         let (geometry, scratch) = match weights {
             Right::Packed(packed) => (packed.geometry, BLOCK_WORDS),
             Right::InPlace(matrix) => (matrix.geometry(), BLOCK_WORDS + SPARE_WORDS),
+            Right::Integers(packed) => (packed.geometry, BLOCK_WORDS),
         };
         let (panels, x_layout) = (geometry.panels, self.layout(x));
         let bands = self.bands(groups, x_layout, panels);
@@ -77,11 +84,24 @@ impl Cpu {
         let dot = self.dots.of(geometry.operand);
         let matmul =
             Matmul { dot, x: x.host(), x_layout, weights, geometry, segment: self.order.segment, epilogue, out };
+        let integers = match (weights, x_layout.records(x.host().as_ptr())) {
+            (Right::Integers(packed), Some(records)) => {
+                assert!(
+                    bands.iter().all(|band| band.rows.end <= x_layout.capacity) && x_layout.words() <= x.host().len()
+                );
+                Some(integer::Product::new(&self.integers, records, packed, self.order.integer_segment()))
+            }
+            _ => None,
+        };
         self.team.run(bands.len() * panels, |task| {
             let (band, panel) = (&bands[task / panels], task % panels);
             with_scratch([scratch, band.rows.len() * PANEL], |[block, sums]| {
                 vectorize!(vectors, simd => {
-                    matmul.sum(simd, band, panel, block, sums);
+                    match &integers {
+                        // SAFETY: the rows are in `x` by the assertion, and `Device` has checked its columns.
+                        Some(product) => unsafe { product.sum(simd, band.rows.clone(), band.group * panels + panel, block, sums) },
+                        None => matmul.sum(simd, band, panel, block, sums),
+                    }
                     matmul.finish(simd, band, panel, sums);
                 });
             });
@@ -90,7 +110,10 @@ impl Cpu {
 
     /// Cuts groups into bands that suit the cache, and finer if the threads would otherwise run out of tasks.
     fn bands(&self, groups: &[Band], x: Layout, panels: usize) -> Vec<Band> {
-        let row_bytes = 4 * x.encoding.map_or(0, |encoding| encoding.words(x.cols));
+        let row_bytes = match x.encoding {
+            Some(Encoding::Quantised(_)) => x.cols.div_ceil(SEGMENT) * Records::BYTES_READ,
+            floats => 4 * floats.map_or(0, |encoding| encoding.words(x.cols)),
+        };
         let for_cache = (BAND_BYTES / row_bytes.max(1)).clamp(BAND_ROWS.start, BAND_ROWS.end);
         let for_threads = (4 * self.team.threads()).div_ceil((panels * groups.len()).max(1));
         let cut = |Band { group, rows }: Band| {
@@ -124,6 +147,10 @@ impl Matmul<'_> {
                 Right::InPlace(weights) => {
                     let (words, ahead, bytes) = weights.strips(simd, &block, scratch);
                     (words, ahead, bytes / STRIPS)
+                }
+                Right::Integers(weights) => {
+                    let (words, stored) = weights.bf16_strips(simd, &block, scratch);
+                    (words, stored.as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE), size_of_val(stored) / STRIPS)
                 }
             };
             let piece_bytes = ahead_bytes.div_ceil(block.inputs.len().div_ceil(piece));
@@ -160,8 +187,8 @@ impl Matmul<'_> {
     fn finish<S: Simd>(&self, simd: S, band: &Band, panel: usize, sums: &[f32]) {
         let (cols, sums) = (self.out.cols(), sums.as_chunks::<PANEL>().0);
         let bias = match self.weights {
-            Right::Packed(packed) => {
-                packed.bias.as_ref().map(|bias| &bias[band.group * self.geometry.panels + panel][..])
+            Right::Packed(Packed { bias, .. }) | Right::Integers(integer::Packed { bias, .. }) => {
+                bias.as_ref().map(|bias| &bias[band.group * self.geometry.panels + panel][..])
             }
             Right::InPlace(matrix) => matrix.bias.map(|bias| &bias[panel * PANEL..]),
         };
@@ -194,6 +221,12 @@ impl Matmul<'_> {
                     }
                 },
             );
+        }
+        if self.out.records().is_some() {
+            for row in band.rows.clone() {
+                // SAFETY: each row and panel has one task.
+                unsafe { self.out.written(simd, row, panel * width..cols.min((panel + 1) * width)) };
+            }
         }
     }
 }

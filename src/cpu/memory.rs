@@ -13,6 +13,7 @@ const ARENA: usize = 32 << 20;
 
 /// Zeroed 32-bit words that start on a cache line, on huge pages where the system has them. Pages that are never
 /// written take no memory.
+#[derive(Clone)]
 pub(super) struct Region {
     mapping: Arc<MmapRaw>,
     offset: usize,

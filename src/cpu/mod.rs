@@ -11,6 +11,7 @@ mod delta_net;
 mod dot;
 mod experts;
 mod floats;
+mod integer;
 mod isa;
 mod layout;
 mod matmul;
@@ -49,6 +50,7 @@ struct Cpu {
     isa: Isa,
     vectors: Vectors,
     dots: Dots,
+    integers: integer::Kernels,
     numerics: Numerics,
     order: Order,
     team: Team,
@@ -87,13 +89,34 @@ pub(crate) fn open(isa: Option<Isa>, threads: Option<usize>, numerics: Numerics)
         let names: Vec<&str> = available.iter().map(|isa| isa.name()).collect();
         Error::Device(format!("this CPU can't run the instruction set {isa}; it has {}", names.join(", ")))
     })?;
-    let [bf16, f32] = [Operand::Bf16, Operand::F32].map(|operand| Dot::new(vectors, isa, numerics, operand));
-    let team = Team::new(threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)))?;
-    let (dots, order) = (Dots { bf16, f32 }, numerics.order());
-    Ok(Box::new(Cpu { isa, vectors, dots, numerics, order, team, arena: Arena::default(), spare: Default::default() }))
+    Ok(Box::new(Cpu::new((isa, vectors), threads, numerics)?))
+}
+
+/// An `int8` back end with VNNI's kernels, for a CPU that may have only AVX2.
+#[cfg(all(test, target_arch = "x86_64"))]
+pub(crate) fn open_vnni_stand_in() -> Result<Box<dyn Backend>> {
+    let vectors = Vectors::new(Isa::Avx2).expect("the test needs AVX2");
+    Ok(Box::new(Cpu { integers: integer::VNNI_STAND_IN, ..Cpu::new((Isa::Avx2, vectors), Some(1), Numerics::Int8)? }))
 }
 
 impl Cpu {
+    fn new((isa, vectors): (Isa, Vectors), threads: Option<usize>, numerics: Numerics) -> Result<Self> {
+        let [bf16, f32] = [Operand::Bf16, Operand::F32].map(|operand| Dot::new(vectors, isa, numerics, operand));
+        let team = Team::new(threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)))?;
+        let (dots, integers, order) = (Dots { bf16, f32 }, integer::Kernels::new(vectors, isa), numerics.order());
+        Ok(Self {
+            integers,
+            isa,
+            vectors,
+            dots,
+            numerics,
+            order,
+            team,
+            arena: Arena::default(),
+            spare: Default::default(),
+        })
+    }
+
     fn layout(&self, x: &Tensor) -> Layout {
         Layout::new(x.format, self.dots.bf16.encoding, x.capacity, x.shape.cols)
     }
@@ -169,6 +192,7 @@ impl Backend for Cpu {
         let Shape { rows, cols } = x.shape;
         match x.format {
             Format::Plain => out.copy_from_slice(&x.host()[..out.len()]),
+            Format::Quantised(_) => self.restore(x, out),
             _ => self.gather(x, None, rows, Sink::new(out, rows, Layout { encoding: None, capacity: rows, cols })),
         }
         Ok(())
@@ -176,12 +200,16 @@ impl Backend for Cpu {
 
     fn pack(&mut self, source: &WeightsSource) -> Result<Opaque> {
         if source.storage.operand() == Operand::Int8 {
-            return Err(Error::Device("only --isa scalar has integer matmuls yet".into()));
+            return self.pack_integers(source, None).map(Opaque::new);
         }
         self.pack_weights(source).map(Opaque::new)
     }
 
     fn refill(&mut self, source: &WeightsSource, weights: &mut Weights) -> Result<()> {
+        if source.storage.operand() == Operand::Int8 {
+            weights.data = Opaque::new(self.pack_integers(source, Some(weights.data.get()))?);
+            return Ok(());
+        }
         self.refill_weights(source, weights.data.get_mut())
     }
 

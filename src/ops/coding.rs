@@ -121,7 +121,7 @@ impl Decoded {
 /// The rows of weights that are stored as integers.
 impl WeightsSource<'_> {
     /// How a float part is quantised.
-    fn float_grouping(&self) -> Grouping {
+    pub(crate) fn float_grouping(&self) -> Grouping {
         if self.storage == Storage::Int8 { Grouping::Rotated } else { Grouping::By32 }
     }
 

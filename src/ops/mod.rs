@@ -21,7 +21,6 @@ pub use backend::{Epilogue, Experts, Norm, Reduction, Softmax};
 pub use blocks::BlockType;
 pub use cache::{CacheShape, KvCache, KvShape, MAX_HEAD_DIM, PAGE};
 pub(crate) use cache::{Pool, PoolShape};
-#[expect(unused_imports, reason = "the packers are still to come")]
 pub(crate) use coding::{Coding, Decoded, Levels, SUB_BLOCK, ScaleType};
 pub(crate) use delta_net::HeadColumns;
 #[cfg(feature = "cuda")]

@@ -35,6 +35,11 @@ fn every_hopper_kernel_equals_the_reference() {
     every_cpu_kernel_equals_the_reference(Numerics::Hopper, &[1, 2, 3, 7]);
 }
 
+#[test]
+fn every_int8_kernel_equals_the_reference() {
+    every_cpu_kernel_equals_the_reference(Numerics::Int8, &[1, 2, 7]);
+}
+
 /// Threads share its work just as they do `hopper`'s.
 #[test]
 fn every_ampere_kernel_equals_the_reference() {

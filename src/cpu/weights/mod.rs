@@ -53,7 +53,7 @@ pub(super) struct Geometry {
 
 /// One segment of one panel.
 pub(super) struct Block {
-    panel: usize,
+    pub panel: usize,
     /// The inputs that it covers, with padding to a multiple of 16.
     pub inputs: Range<usize>,
     pub steps: usize,
@@ -72,6 +72,18 @@ impl Geometry {
             inputs: shape.cols,
             panels: shape.rows.div_ceil(PANEL),
         }
+    }
+
+    /// Of plain blocks.
+    pub fn of(source: &WeightsSource, operand: Operand) -> Self {
+        Self { gated: source.gated, ..Self::plain(operand, source.group_shape()) }
+    }
+
+    /// The bias of each panel's outputs.
+    pub fn bias(self, source: &WeightsSource) -> Option<Vec<[f32; PANEL]>> {
+        let bias = source.bias?;
+        let of = |panel, column| self.source_row(panel, column).map_or(0.0, |row| bias[row]);
+        Some((0..self.panels * source.groups).map(|panel| std::array::from_fn(|column| of(panel, column))).collect())
     }
 
     fn block_words(self, inputs: usize) -> usize {
@@ -101,7 +113,7 @@ impl Geometry {
     }
 
     /// The row of the source behind a column of a panel, unless that column is padding.
-    fn source_row(self, panel: usize, column: usize) -> Option<usize> {
+    pub fn source_row(self, panel: usize, column: usize) -> Option<usize> {
         let (group, panel) = (panel / self.panels, panel % self.panels);
         let (first, height, row) = match self.gated {
             true => (column / WIDTH * (self.rows / 2), self.rows / 2, panel * WIDTH + column % WIDTH),
@@ -164,9 +176,10 @@ impl Cpu {
     /// Blocks of bf16 are compact if a few panels show that to pay.
     fn choose_geometry(&self, source: &WeightsSource) -> Geometry {
         let shape = source.group_shape();
-        let plain = Geometry { gated: source.gated, ..Geometry::plain(source.storage.operand(), shape) };
+        let plain = Geometry::of(source, source.storage.operand());
         match source.storage {
-            Storage::F32 | Storage::Int8 | Storage::Blocks(_) => plain,
+            Storage::Int8 | Storage::Blocks(_) => unreachable!("integers are packed apart"),
+            Storage::F32 => plain,
             Storage::Bf16 => {
                 let (tried, all_panels) = (Geometry { compact: true, ..plain }, plain.panels * source.groups);
                 let (trials, mut out) = (TRIAL_PANELS.min(all_panels), vec![0; tried.panel_words()]);
@@ -192,10 +205,7 @@ impl Cpu {
             let out = unsafe { std::slice::from_raw_parts_mut(words.as_ptr().add(panel * panel_words), panel_words) };
             pack_panel(vectors, source, geometry, panel, out)
         });
-        packed.bias = source.bias.map(|bias| {
-            let of = |panel, column| geometry.source_row(panel, column).map_or(0.0, |row| bias[row]);
-            (0..all_panels).map(|panel| std::array::from_fn(|column| of(panel, column))).collect()
-        });
+        packed.bias = geometry.bias(source);
     }
 }
 

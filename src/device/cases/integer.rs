@@ -303,3 +303,18 @@ fn refill(layer: Layer) -> Case {
         Ok(all_bits)
     })
 }
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn vnni_s_kernels_equal_the_reference_with_a_stand_in_for_the_instruction() {
+        let mut device = Device::new(crate::cpu::open_vnni_stand_in().unwrap(), Numerics::Int8);
+        let mut reference = Device::reference(Numerics::Int8).unwrap();
+        let kinds = [Kind::F32].into_iter().chain(BlockType::ALL.map(Kind::Blocks));
+        for case in kinds.flat_map(|kind| of_one_stack(&[kind], false)) {
+            case.check(&mut device, &case.run(&mut reference).unwrap()).unwrap();
+        }
+    }
+}

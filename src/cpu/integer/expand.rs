@@ -1,0 +1,276 @@
+//! Expanding a packed block into what the kernels read.
+
+use fearless_simd::u8x64;
+
+use super::pack::{BLOCK_STEPS, block_vectors, byte_mask, low_bits};
+use super::quantise::BLOCKS;
+use super::tile::Kernel;
+use super::{Kernels, STEP, largest};
+use crate::cpu::memory::{Purpose, prefetch};
+use crate::cpu::simd::*;
+use crate::numerics::SEGMENT;
+use crate::numerics::integer::{BLOCK, Grouping};
+use crate::ops::{Coding, Levels, SUB_BLOCK, ScaleType};
+
+pub(super) type Vector = [u32; WIDTH];
+
+const STEPS: usize = SEGMENT / STEP;
+
+/// One block. See [`Tile`](super::tile::Tile) for the parts.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Expanded {
+    pub starts: [Vector; BLOCKS],
+    pub sub_scales: [Vector; SEGMENT / SUB_BLOCK],
+    pub sub_offsets: [Vector; BLOCKS],
+    pub scales: [[Vector; 2]; BLOCKS],
+    pub steps: [Vector; STEPS],
+    pub wide_steps: [[Vector; 2]; STEPS],
+}
+
+impl Expanded {
+    /// The scratch memory for a block of floats is enough.
+    pub fn in_scratch(scratch: &mut [f32]) -> &mut Self {
+        // SAFETY: the slice has the size, and any bits are valid words.
+        unsafe { &mut *scratch[..size_of::<Self>() / 4].as_mut_ptr().cast() }
+    }
+}
+
+/// Which of an instruction set's lists of kernels is used.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Method {
+    Bytes,
+    Small,
+    Wide,
+}
+
+/// How the blocks of one coding meet some rows.
+#[derive(Clone, Copy)]
+pub(super) struct Plan {
+    pub coding: Coding,
+    pub method: Method,
+    pub kernels: &'static [Kernel],
+    /// See [`Kernels::zero`].
+    pub zero: u8,
+    /// Inputs in a whole group, and in a whole run.
+    pub group: usize,
+    pub run: usize,
+    /// Inputs for each pair of sub-offsets.
+    pub pair: usize,
+}
+
+impl Plan {
+    /// `is_cut` says that the control cuts each segment.
+    pub fn new(kernels: &Kernels, coding: Coding, grouping: Grouping, many_rows: bool, is_cut: bool) -> Self {
+        let (largest, is_plain) = (largest(coding), coding.sub_width.is_none() && !is_cut);
+        let (method, list) = match largest {
+            ..64 if !kernels.small.is_empty() => (Method::Small, kernels.small),
+            64.. if !kernels.wide.is_empty() && is_plain && many_rows => (Method::Wide, kernels.wide),
+            _ => (Method::Bytes, kernels.bytes),
+        };
+        // Half a word sums half of a run's products: 16 of at most 16 x 127, or 8 of at most 32 x 127.
+        let run = match coding.sub_width {
+            _ if method == Method::Small && largest > 16 => SUB_BLOCK,
+            Some(width) => width,
+            None if is_cut => BLOCK,
+            None => grouping.width(),
+        };
+        let group = grouping.width();
+        let pair = if coding.sub_width == Some(BLOCK) && group > BLOCK { 2 * BLOCK } else { BLOCK };
+        Self { coding, method, kernels: list, zero: kernels.zero(coding), group, run, pair }
+    }
+}
+
+/// Expands a block of `len` inputs, and returns its steps.
+#[inline(never)]
+pub(super) fn expand<S: Simd>(
+    simd: S,
+    plan: &Plan,
+    (block, len): (&[u32], usize),
+    out: &mut Expanded,
+    ahead: &mut Ahead,
+) -> *const u32 {
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            let [scales, subs, _] = block_vectors(plan.coding, len);
+            let (scales, rest) = block.as_chunks::<WIDTH>().0.split_at(scales);
+            let (subs, codes) = rest.split_at(subs);
+            expand_scales(simd, plan, scales, len, out);
+            match (plan.coding.sub_width, plan.coding.sub_bits, plan.coding.has_offsets) {
+                (None, _, false) => {}
+                (None, _, true) => out.sub_offsets = [[0x1_0001; WIDTH]; _],
+                (Some(SUB_BLOCK), 4, _) => expand_subs::<S, 16, 4, true>(simd, plan, subs, out),
+                (Some(SUB_BLOCK), 6, _) => expand_subs::<S, 16, 6, false>(simd, plan, subs, out),
+                (Some(SUB_BLOCK), ..) => expand_subs::<S, 16, 8, false>(simd, plan, subs, out),
+                (Some(_), _, true) => expand_subs::<S, 8, 6, true>(simd, plan, subs, out),
+                (Some(_), _, false) => expand_subs::<S, 8, 6, false>(simd, plan, subs, out),
+            }
+
+            let steps = &mut out.steps;
+            let bytes = match (plan.coding.bits, plan.coding.levels) {
+                (_, Levels::Table(table)) => {
+                    let table = [table.map(|level| (level as u8).wrapping_add(plan.zero)); 4];
+                    expand_codes::<S, 4>(
+                        simd,
+                        codes,
+                        Some(u8x64::load_array(simd, bytemuck::cast(table))),
+                        steps,
+                        ahead,
+                    )
+                }
+                (2, _) => expand_codes::<S, 2>(simd, codes, None, steps, ahead),
+                (3, _) => expand_codes::<S, 3>(simd, codes, None, steps, ahead),
+                (4, _) => expand_codes::<S, 4>(simd, codes, None, steps, ahead),
+                (5, _) => expand_codes::<S, 5>(simd, codes, None, steps, ahead),
+                (6, _) => expand_codes::<S, 6>(simd, codes, None, steps, ahead),
+                _ => codes,
+            };
+            #[cfg(target_arch = "x86_64")]
+            if plan.method == Method::Wide {
+                // SAFETY: every vector instruction set of x86 here includes AVX2.
+                unsafe { super::x86::widen(bytes, plan.run / STEP, &mut out.wide_steps, &mut out.starts) };
+                return out.wide_steps.as_ptr().cast();
+            }
+            out.starts[0] = [bytemuck::cast([-i16::from(plan.zero); 2]); WIDTH];
+            bytes.as_ptr().cast()
+        },
+    )
+}
+
+/// Where the prefetching of weights has got to.
+pub(super) struct Ahead(pub *const u8);
+
+/// Repeats a statement with a constant, so that every shift and index that follows from it is one too.
+macro_rules! unrolled {
+    ($index:ident in [$($value:literal)*] => $body:expr) => {
+        $({
+            let $index: usize = $value;
+            $body;
+        })*
+    };
+}
+
+/// It prefetches half as much as it reads, and leaves the other half to the kernel.
+#[inline(always)]
+fn expand_codes<'a, S: Simd, const BITS: usize>(
+    simd: S,
+    codes: &[Vector],
+    table: Option<u8x64<S>>,
+    out: &'a mut [Vector; STEPS],
+    ahead: &mut Ahead,
+) -> &'a [Vector] {
+    let (low, high) = const { (low_bits(BITS), BITS - low_bits(BITS)) };
+    let (codes, mut line) = (codes.as_chunks::<BITS>().0, ahead.0);
+    for (vectors, out) in codes.iter().zip(out.as_chunks_mut::<BLOCK_STEPS>().0) {
+        unrolled!(step in [0 1 2 3 4 5 6 7] => {
+            let low_part = u32x16::load_array_ref(simd, &vectors[step * low / 8]) >> (step * low % 8) as u32;
+            let mut bytes = low_part & byte_mask(low);
+            if high > 0 {
+                let (part, at) = (u32x16::load_array_ref(simd, &vectors[low + step * high / 8]), step * high % 8);
+                let moved = if at > low { part >> (at - low) as u32 } else { part << (low - at) as u32 };
+                bytes |= moved & (byte_mask(high) << low);
+            }
+            if let Some(table) = table {
+                bytes = table.swizzle_dyn_within_blocks(bytes.bitcast::<u8x64<S>>()).bitcast();
+            }
+            bytes.store_array(&mut out[step]);
+        });
+        for _ in 0..BITS / 2 {
+            prefetch(line, Purpose::Soon);
+            line = line.wrapping_add(64);
+        }
+    }
+    ahead.0 = line;
+    &out[..codes.len() * BLOCK_STEPS]
+}
+
+#[inline(always)]
+fn expand_scales<S: Simd>(simd: S, plan: &Plan, words: &[Vector], len: usize, out: &mut Expanded) {
+    let coding = plan.coding;
+    let count = if coding.scale_width == BLOCK { len / BLOCK } else { 1 };
+    for (index, [scale, offset_scale]) in out.scales[..count].iter_mut().enumerate() {
+        if coding.has_offsets {
+            let both = u32x16::load_array_ref(simd, &words[index]);
+            from_f16(both).store_array(scale);
+            from_f16(both >> 16).store_array(offset_scale);
+        } else if coding.scale_type == ScaleType::Exponent {
+            let exponent = exponent(simd, words, index);
+            let subnormal = (exponent + 1) << 21;
+            exponent.simd_lt(2).select(subnormal, (exponent - 1) << 23).store_array(scale);
+        } else {
+            let bits = u32x16::load_array_ref(simd, &words[index / 2]) >> (index % 2 * 16) as u32;
+            if coding.scale_type == ScaleType::F16 { from_f16(bits) } else { bits << 16 }.store_array(scale);
+        }
+    }
+    if plan.group < coding.scale_width {
+        let first = out.scales[0];
+        out.scales[1..].fill(first);
+    }
+}
+
+/// The scale of some 32 inputs of MXFP4, as it is stored.
+#[inline(always)]
+pub(super) fn exponent<S: Simd>(simd: S, words: &[Vector], index: usize) -> u32x16<S> {
+    (u32x16::load_array_ref(simd, &words[index / 4]) >> (index % 4 * 8) as u32) & 0xff
+}
+
+/// The bits of the f32 that equals the f16 in the low half of each word.
+#[inline(always)]
+fn from_f16<S: Simd>(words: u32x16<S>) -> u32x16<S> {
+    #[cfg(target_arch = "x86_64")]
+    return u32x16::load_array(words.simd, super::x86::from_f16(words.to_array()));
+    #[cfg(target_arch = "aarch64")]
+    {
+        // Shifted into place, its exponent lacks 112 of the bias. Arm multiplies subnormals at full speed.
+        let magnitude = (f32x16::from_words((words & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23)).to_words();
+        let magnitude = (words & 0x7c00).simd_eq(0x7c00).select(magnitude | f32::INFINITY.to_bits(), magnitude);
+        magnitude | (words & 0x8000) << 16
+    }
+}
+
+/// Field `index` of a stream of `BITS` each, with its sign if `signed`.
+#[inline(always)]
+fn field<S: Simd, const BITS: usize>(simd: S, stream: &[Vector], index: usize, signed: bool) -> u32x16<S> {
+    let (word, at) = (index * BITS / 32, (index * BITS % 32) as u32);
+    let bits = u32x16::load_array_ref(simd, &stream[word]);
+    let top = match (at + BITS as u32).checked_sub(32) {
+        None | Some(0) => bits << (32 - BITS as u32 - at),
+        Some(over) => u32x16::load_array_ref(simd, &stream[word + 1]) << (32 - over) | bits >> over,
+    };
+    if signed { (top.bitcast::<i32x16<S>>() >> (32 - BITS as u32)).bitcast() } else { top >> (32 - BITS as u32) }
+}
+
+/// A stream of `COUNT` sub-scales, and as many sub-offsets if there are any.
+#[inline(always)]
+fn expand_subs<S: Simd, const COUNT: usize, const BITS: usize, const OFFSETS: bool>(
+    simd: S,
+    plan: &Plan,
+    stream: &[Vector],
+    out: &mut Expanded,
+) {
+    let stream = &stream[..((COUNT << usize::from(OFFSETS)) * BITS).div_ceil(32)];
+    let (as_pairs, has_two_runs) = (plan.method == Method::Small, COUNT == BLOCKS && plan.run == SUB_BLOCK);
+    unrolled!(index in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] => if index < COUNT {
+        let mut sub_scale = field::<S, BITS>(simd, stream, index, !OFFSETS);
+        if as_pairs {
+            sub_scale = if OFFSETS { sub_scale } else { sub_scale & 0xffff } | sub_scale << 16;
+        }
+        if has_two_runs {
+            out.sub_scales[2 * index % 16..][..2].fill(sub_scale.to_array());
+        } else {
+            sub_scale.store_array(&mut out.sub_scales[index]);
+        }
+    });
+    let has_one_each = COUNT == BLOCKS && plan.pair == BLOCK;
+    unrolled!(pair in [0 1 2 3 4 5 6 7] => if OFFSETS && 2 * pair < COUNT {
+        let first = field::<S, BITS>(simd, stream, COUNT + 2 * pair, false);
+        let second = field::<S, BITS>(simd, stream, COUNT + 2 * pair + 1, false);
+        if has_one_each {
+            (first | first << 16).store_array(&mut out.sub_offsets[2 * pair % BLOCKS]);
+            (second | second << 16).store_array(&mut out.sub_offsets[(2 * pair + 1) % BLOCKS]);
+        } else {
+            (first | second << 16).store_array(&mut out.sub_offsets[pair]);
+        }
+    });
+}

@@ -1,0 +1,120 @@
+//! Rotating and quantising one segment: the vector forms of [`numerics::integer`](crate::numerics::integer).
+
+use fearless_simd::{f32x8, u8x64, u16x32};
+
+use crate::cpu::simd::*;
+use crate::numerics::SEGMENT;
+use crate::numerics::integer::{BLOCK, Grouping, rotation_factor, round_up, scale_of};
+use crate::numerics::math::ROUNDER;
+
+const VECTORS: usize = SEGMENT / WIDTH;
+pub(super) const BLOCKS: usize = SEGMENT / BLOCK;
+
+/// For each length of a segment.
+static FACTORS: [[f32; SEGMENT]; BLOCKS] = {
+    let (mut factors, mut at) = ([[0.0; SEGMENT]; BLOCKS], 0);
+    while at < BLOCKS * SEGMENT {
+        let (index, len) = (at % SEGMENT, (at / SEGMENT + 1) * BLOCK);
+        if index < len {
+            factors[at / SEGMENT][index] = rotation_factor(index, len);
+        }
+        at += 1;
+    }
+    factors
+};
+
+/// The first `len` of `values` as signed bytes, followed by zeros, and the scale of each group.
+#[inline(always)]
+pub(super) fn quantise<S: Simd>(
+    simd: S,
+    values: &[f32; SEGMENT],
+    len: usize,
+    grouping: Grouping,
+    are_weights: bool,
+) -> ([u32x16<S>; 4], [f32; BLOCKS]) {
+    let mut all = [splat(simd, 0.0); VECTORS];
+    let (vectors, values) = (&mut all[..len / WIDTH], values.as_chunks::<WIDTH>().0);
+    if grouping == Grouping::Rotated {
+        for ((x, values), factors) in vectors.iter_mut().zip(values).zip(FACTORS[len / BLOCK - 1].as_chunks().0) {
+            *x = butterflies_within(f32x16::load_array_ref(simd, values) * f32x16::load_array_ref(simd, factors));
+        }
+        butterflies_across::<S, 1>(vectors);
+        butterflies_across::<S, 2>(vectors);
+        butterflies_across::<S, 4>(vectors);
+        butterflies_across::<S, 8>(vectors);
+    } else {
+        for (x, values) in vectors.iter_mut().zip(values) {
+            *x = f32x16::load_array_ref(simd, values);
+        }
+    }
+
+    let mut scales = [0.0; BLOCKS];
+    if grouping == Grouping::By32 {
+        for (group, scale) in vectors.as_chunks_mut::<2>().0.iter_mut().zip(&mut scales) {
+            *scale = round_group(simd, group, are_weights);
+        }
+    } else {
+        scales[0] = round_group(simd, vectors, are_weights);
+    }
+    let mut bytes = [u32x16::splat(simd, 0); 4];
+    for (bytes, [a, b, c, d]) in bytes.iter_mut().zip(all.as_chunks::<4>().0) {
+        let first = a.bitcast::<u16x32<S>>().unzip_low(b.bitcast::<u16x32<S>>());
+        let second = c.bitcast::<u16x32<S>>().unzip_low(d.bitcast::<u16x32<S>>());
+        *bytes = first.bitcast::<u8x64<S>>().unzip_low(second.bitcast::<u8x64<S>>()).bitcast();
+    }
+    (bytes, scales)
+}
+
+/// Leaves each value's integer in the low byte of its word, and returns the scale.
+#[inline(always)]
+fn round_group<S: Simd>(simd: S, group: &mut [f32x16<S>], are_weights: bool) -> f32 {
+    let mut largest = u32x16::splat(simd, 0);
+    for x in &*group {
+        largest = largest.max(x.abs().to_words());
+    }
+    let scale = scale_of(largest.reduce_max());
+    let scale = if are_weights { round_up(scale) } else { scale };
+    let (inverse, kept) = (1.0 / scale, if scale > 0.0 { u32::MAX } else { 0 });
+    for x in group {
+        *x = f32x16::from_words((*x * inverse + ROUNDER).to_words() & kept);
+    }
+    scale
+}
+
+/// Strides of 1, 2, 4 and 8.
+#[inline(always)]
+fn butterflies_within<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    let (low, high) = butterflies_in_quarters::<S, 2>(butterflies_in_quarters::<S, 1>(x)).split();
+    let (low, high) = (butterflies_of_quarters(low), butterflies_of_quarters(high));
+    (low + high).combine(low - high)
+}
+
+#[inline(always)]
+fn butterflies_of_quarters<S: Simd>(x: f32x8<S>) -> f32x8<S> {
+    let (low, high) = x.split();
+    (low + high).combine(low - high)
+}
+
+/// Each lane becomes its partner plus or minus itself.
+#[inline(always)]
+fn butterflies_in_quarters<S: Simd, const STRIDE: usize>(x: f32x16<S>) -> f32x16<S> {
+    let (partners, signs) = const {
+        let (mut partners, mut signs, mut byte) = ([0; 64], [0.0; WIDTH], 0);
+        while byte < 64 {
+            partners[byte] = ((byte % 16) ^ (4 * STRIDE)) as u8;
+            signs[byte / 4] = if (byte / 4) & STRIDE == 0 { 1.0 } else { -1.0 };
+            byte += 1;
+        }
+        (partners, signs)
+    };
+    x.mul_add_precise(f32x16::load_array(x.simd, signs), x.swizzle_dyn_within_blocks(partners))
+}
+
+#[inline(always)]
+fn butterflies_across<S: Simd, const STRIDE: usize>(vectors: &mut [f32x16<S>]) {
+    for [low, high] in vectors.as_chunks_mut::<STRIDE>().0.as_chunks_mut::<2>().0 {
+        for (a, b) in low.iter_mut().zip(high) {
+            (*a, *b) = (*a + *b, *a - *b);
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! The integer steps of x86. VNNI has one instruction for a step. AVX2 has three ways to do without it.
+
+use std::arch::x86_64::*;
+use std::mem::{offset_of, transmute};
+
+use fearless_simd::x86::{Avx2, Avx512};
+
+use super::Kernels;
+use super::expand::Vector;
+use super::input::WideRecord;
+use super::tile::{Step, broadcast, kernels};
+use crate::cpu::simd::*;
+
+macro_rules! avx2_kernels {
+    ($step:ty, $rows:tt) => {
+        kernels!(Avx2, $step, "avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,fxsr,lzcnt,movbe,popcnt,xsave", $rows)
+    };
+}
+
+pub(super) const AVX2: Kernels = Kernels {
+    bytes: avx2_kernels!(Signs, [1 2 3 4]),
+    signed: true,
+    small: avx2_kernels!(Small, [1 2 3 4 5 6]),
+    wide: avx2_kernels!(Winograd, [1 2 3 4]),
+};
+
+pub(super) const AVX_VNNI: Kernels = vnni(kernels!(
+    Avx2,
+    Vnni,
+    "avxvnni,avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,fxsr,lzcnt,movbe,popcnt,xsave",
+    [1 2 3 4 5 6]
+));
+
+pub(super) const AVX512: Kernels = vnni(kernels!(
+    Avx512,
+    Vnni,
+    "adx,aes,avx512bitalg,avx512bw,avx512cd,avx512dq,avx512f,avx512ifma,avx512vbmi,avx512vbmi2,avx512vl,avx512vnni,\
+     avx512vpopcntdq,bmi1,bmi2,cmpxchg16b,fma,fxsr,gfni,lzcnt,movbe,pclmulqdq,popcnt,rdrand,rdseed,sha,vaes,\
+     vpclmulqdq,xsave,xsavec,xsaveopt,xsaves",
+    [1 2 3 4 5 6 7 8 9 10 11 12]
+));
+
+const fn vnni(bytes: &'static [super::Kernel]) -> Kernels {
+    Kernels { bytes, signed: false, small: &[], wide: &[] }
+}
+
+type Words = u32x16<Avx2>;
+
+/// Evaluates an expression of intrinsics for each half of the named vectors.
+macro_rules! by_halves {
+    (|$first:ident $(, $rest:ident)*| $body:expr) => {{
+        let simd = $first.simd;
+        let $first = transmute::<[u32; WIDTH], [__m256i; 2]>($first.to_array());
+        $(let $rest = transmute::<[u32; WIDTH], [__m256i; 2]>($rest.to_array());)*
+        let low = { let ($first, $($rest),*) = ($first[0], $($rest[0]),*); $body };
+        let high = { let ($first, $($rest),*) = ($first[1], $($rest[1]),*); $body };
+        u32x16::load_array(simd, transmute::<[__m256i; 2], [u32; WIDTH]>([low, high]))
+    }};
+}
+
+/// Has a sum in a register here and now. The compiler would otherwise put off the additions, and spill their terms.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pin(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
+#[inline(always)]
+fn dot_of_pairs(a: Words, b: Words) -> Words {
+    // SAFETY: a vector of this type proves AVX2.
+    unsafe { by_halves!(|a, b| _mm256_madd_epi16(a, b)) }
+}
+
+/// The bits of the f32 that equals the f16 in the low half of each word.
+#[inline(always)]
+pub(super) fn from_f16(words: Vector) -> Vector {
+    // SAFETY: every vector instruction set of x86 here includes AVX2 and F16C.
+    unsafe {
+        let ([low, high], mask) = (transmute::<Vector, [__m256i; 2]>(words), _mm256_set1_epi32(0xffff));
+        let packed = _mm256_packus_epi32(_mm256_and_si256(low, mask), _mm256_and_si256(high, mask));
+        let [low, high] = transmute::<__m256i, [__m128i; 2]>(_mm256_permute4x64_epi64::<0b11_01_10_00>(packed));
+        transmute::<[__m256; 2], Vector>([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)])
+    }
+}
+
+/// For [`Winograd`]: each step as its even and its odd weights, and for each `run` steps minus their dot product.
+#[target_feature(enable = "avx2")]
+pub(super) fn widen(bytes: &[Vector], run: usize, out: &mut [[Vector; 2]], starts: &mut [Vector]) {
+    for ((bytes, out), start) in bytes.chunks(run).zip(out.chunks_mut(run)).zip(starts) {
+        let mut corrections = [_mm256_setzero_si256(); 2];
+        for (&bytes, out) in bytes.iter().zip(out) {
+            let bytes: [__m256i; 2] = bytemuck::cast(bytes);
+            let (mut even, mut odd) = (bytes, bytes);
+            for (half, correction) in corrections.iter_mut().enumerate() {
+                even[half] = _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes[half]));
+                odd[half] = _mm256_srai_epi16::<8>(bytes[half]);
+                *correction = _mm256_sub_epi32(*correction, _mm256_madd_epi16(even[half], odd[half]));
+            }
+            *out = bytemuck::cast([even, odd]);
+        }
+        *start = bytemuck::cast(corrections);
+    }
+}
+
+/// `vpmaddubsw` on weights of up to 6 bits, summed in 16 bits. Sums may wrap on the way, but a run's total fits.
+struct Small;
+
+impl Step<Avx2> for Small {
+    #[inline(always)]
+    unsafe fn step(sum: Words, [w, _]: [Words; 2], x: *const u32) -> Words {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let x = broadcast(sum.simd, x);
+            by_halves!(|sum, w, x| pin(_mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x))))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn start(halves: Words, w: Words) -> Words {
+        // SAFETY: the caller's promise.
+        unsafe { by_halves!(|halves, w| _mm256_mullo_epi16(halves, w)) }
+    }
+
+    /// Its sub-scales are pairs.
+    #[inline(always)]
+    unsafe fn finish(sum: Words, sub_scale: Option<Words>) -> Words {
+        dot_of_pairs(sum, sub_scale.unwrap_or(u32x16::splat(sum.simd, 0x1_0001)))
+    }
+
+    #[inline(always)]
+    unsafe fn dot_of_pairs(a: Words, b: Words) -> Words {
+        dot_of_pairs(a, b)
+    }
+}
+
+/// `vpmaddubsw` would saturate on weights of 8 bits plus 128. It can't on their magnitudes, with the signs moved to x.
+struct Signs;
+
+impl Step<Avx2> for Signs {
+    #[inline(always)]
+    unsafe fn weights(simd: Avx2, address: *const u32) -> [Words; 2] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let w = read(simd, address);
+            [w, by_halves!(|w| _mm256_abs_epi8(w))]
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn step(sum: Words, [w, magnitudes]: [Words; 2], x: *const u32) -> Words {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let x = broadcast(sum.simd, x);
+            by_halves!(|sum, w, magnitudes, x| {
+                let pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(x, w));
+                pin(_mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+            })
+        }
+    }
+}
+
+/// Winograd's inner product: `(x0 + w1)(x1 + w0)` is `x0 w0 + x1 w1`, plus `x0 x1` and `w0 w1`, which are known ahead
+/// and start the run. It trades half the multiplications for additions, which more ports can do.
+struct Winograd;
+
+impl Step<Avx2> for Winograd {
+    const ROW_WORDS: usize = size_of::<WideRecord>() / 4;
+    const VECTORS: usize = 2;
+
+    #[inline(always)]
+    unsafe fn weights(simd: Avx2, address: *const u32) -> [Words; 2] {
+        // SAFETY: the caller's promise.
+        unsafe { [read(simd, address), read(simd, address.wrapping_add(WIDTH))] }
+    }
+
+    #[inline(always)]
+    unsafe fn step(sum: Words, [w_even, w_odd]: [Words; 2], x: *const u32) -> Words {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let x_even = broadcast(sum.simd, x);
+            let x_odd = broadcast(sum.simd, x.wrapping_byte_add(offset_of!(WideRecord, odd)));
+            by_halves!(|sum, w_even, w_odd, x_even, x_odd| {
+                let (first, second) = (_mm256_add_epi16(x_even, w_odd), _mm256_add_epi16(x_odd, w_even));
+                pin(_mm256_add_epi32(sum, _mm256_madd_epi16(first, second)))
+            })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn start(x_correction: Words, w_correction: Words) -> Words {
+        x_correction + w_correction
+    }
+}
+
+/// `vpdpbusd`: unsigned weights times signed inputs.
+struct Vnni;
+
+impl Step<Avx2> for Vnni {
+    #[inline(always)]
+    unsafe fn step(sum: Words, [w, _]: [Words; 2], x: *const u32) -> Words {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let x = broadcast(sum.simd, x);
+            by_halves!(|sum, w, x| pin(_mm256_dpbusd_avx_epi32(sum, w, x)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_of_pairs(a: Words, b: Words) -> Words {
+        dot_of_pairs(a, b)
+    }
+}
+
+impl Step<Avx512> for Vnni {
+    #[inline(always)]
+    unsafe fn step(sum: u32x16<Avx512>, [w, _]: [u32x16<Avx512>; 2], x: *const u32) -> u32x16<Avx512> {
+        // SAFETY: the caller's promise.
+        unsafe { _mm512_dpbusd_epi32(sum.into(), w.into(), broadcast(sum.simd, x).into()).simd_into(sum.simd) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_of_pairs(a: u32x16<Avx512>, b: u32x16<Avx512>) -> u32x16<Avx512> {
+        // SAFETY: the caller's promise.
+        unsafe { _mm512_madd_epi16(a.into(), b.into()).simd_into(a.simd) }
+    }
+}
+
+/// VNNI's kernels on any CPU with AVX2, with the instruction written out as Intel's manual defines it.
+#[cfg(test)]
+pub(in crate::cpu) const VNNI_STAND_IN: Kernels = {
+    struct StandIn;
+
+    impl Step<Avx2> for StandIn {
+        #[inline(never)]
+        unsafe fn step(sum: Words, [w, _]: [Words; 2], x: *const u32) -> Words {
+            // SAFETY: the caller's promise.
+            let (x, w): ([i8; 4], [[u8; 4]; WIDTH]) = (unsafe { *x.cast() }, bytemuck::cast(w.to_array()));
+            let dot = |w: [u8; 4]| w.iter().zip(x).map(|(&w, x)| i32::from(w) * i32::from(x)).sum::<i32>() as u32;
+            sum + u32x16::load_array(sum.simd, w.map(dot))
+        }
+    }
+    vnni(avx2_kernels!(StandIn, [1 2]))
+};
