@@ -86,6 +86,13 @@ struct Tile : Extent {
         packed_panel = static_cast<size_t>(group.expert) * args.panels + first_panel;
     }
 
+    // Up to `most_rows` rows and `most_panels` panels of it, from `row` and `panel` on. It may be empty.
+    INLINE Tile part(u32 row, u32 most_rows, u32 panel, u32 most_panels) const {
+        const auto left = [](u32 all, u32 first, u32 most) { return lesser(most, greater(all, first) - first); };
+        return {args, Extent{first_row + row, left(rows, row, most_rows), first_panel + panel,
+                             left(panels, panel, most_panels), packed_panel + panel}};
+    }
+
     INLINE u32 out_row(u32 row) const { return args.groups ? args.pairs[first_row + row] : first_row + row; }
 
     // Past the tile's last row or panel these give the last again, which is safe to read.

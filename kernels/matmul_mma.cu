@@ -5,11 +5,12 @@
 // of asynchronous copies. Rows are swizzled; the weights are packed so that they need no swizzle. A chain can't be
 // split, so with few rows the tiles are narrow and deep: many blocks, each with tens of kilobytes in flight.
 
-#include "matmul.cuh"
+#include "chunks.cuh"
 
 // A warp holds PANELS x OCTETS accumulators of 16 outputs by 8 rows, and the block is ACROSS x DOWN warps. With CUTS
-// it ends a chain at each segment, as the audit's control does.
-template <u32 PANELS, u32 OCTETS, u32 ACROSS, u32 DOWN, u32 DEPTH, u32 STAGES, bool CUTS = false>
+// it ends a chain at each segment, as the audit's control does. With EXPANDS the weights are MXFP4, and those who copy
+// them expand them.
+template <u32 PANELS, u32 OCTETS, u32 ACROSS, u32 DOWN, u32 DEPTH, u32 STAGES, bool CUTS = false, bool EXPANDS = false>
 struct TensorMatmul : Kernel {
     // A lone warp's chain is the whole critical path, so four more warps do its copying.
     static constexpr u32 WARPS = ACROSS * DOWN, LONE = WARPS == 1;
@@ -56,6 +57,10 @@ struct TensorMatmul : Kernel {
         INLINE explicit Copier(const Tile& tile)
             : tile(tile), copier(threadIdx.x % COPIERS), row_chunks(tile.args.depth / 8) {
             weights = tile.panel_chunks<Bf16>(own_panel()) + own_place_in_panel();
+#pragma unroll 1
+            for (u32 panel = 0; EXPANDS && panel < tile.panels; ++panel) {
+                Mxfp4Chunk::prefetch(Mxfp4Chunk::start(tile, panel, 0), 0, row_chunks, COPIERS);
+            }
             x = static_cast<const uint4*>(tile.args.x.data) + own_chunk_in_row();
 #pragma unroll
             for (u32 round = 0; round < X_COPIES; ++round) {
@@ -72,12 +77,20 @@ struct TensorMatmul : Kernel {
 #pragma unroll
             for (u32 round = step; round < WEIGHT_COPIES; round += COPY_STEPS) {
                 const u32 round_panel = round * COPIERS / PANEL_CHUNKS, round_place = round * COPIERS % PANEL_CHUNKS;
-                const u32 to = shared_address(stage.weights + copier) + 16 * round * COPIERS;
+                [[maybe_unused]] const u32 to = shared_address(stage.weights + copier) + 16 * round * COPIERS;
                 const size_t panel_start = static_cast<size_t>(round_panel * PANEL) * row_chunks;
-                const uint4* from = weights + panel_start + first_chunk * PANEL + round_place;
+                [[maybe_unused]] const uint4* from = weights + panel_start + first_chunk * PANEL + round_place;
                 const bool valid =
                     round_panel + own_panel() < tile.panels && in_row((round_place + own_place_in_panel()) / PANEL);
-                copy_async(to, from, valid, wanted);
+                if constexpr (EXPANDS) {
+                    const u32 place = round_place + own_place_in_panel();
+                    const uint4* start = Mxfp4Chunk::start(tile, round_panel + own_panel(), place % PANEL);
+                    Mxfp4Chunk chunk = {};
+                    if (valid && wanted) chunk = Mxfp4Chunk::load<true>(start, first_chunk + place / PANEL);
+                    stage.weights[round * COPIERS + copier] = chunk.operands();
+                } else {
+                    copy_async(to, from, valid, wanted);
+                }
             }
             const Swizzled<CHUNKS> own_slot(stage.x, own_row(), own_chunk_in_row());
 #pragma unroll
@@ -160,7 +173,9 @@ struct TensorMatmul : Kernel {
         for (u32 i = 0; CUTS && i < 4; ++i) dots[0][0][i] += totals[i];
     }
 
-    static INLINE void warm_up(const Args& args) { prefetch_weights(args); }
+    static INLINE void warm_up(const Args& args) {
+        if (!EXPANDS) prefetch_weights(args);
+    }
 
     static INLINE void run(const Args& args, Shared& shared) {
         const Tile tile(args, ROWS);
@@ -190,3 +205,5 @@ KERNEL(matmul_mma_32x64, TensorMatmul<1, 4, 4, 1, 128, 4>)
 KERNEL(matmul_mma_64x64, TensorMatmul<2, 4, 2, 2, 64, 6>)
 KERNEL(matmul_mma_128x128, TensorMatmul<4, 8, 2, 2, 64, 3>)
 KERNEL(matmul_mma_128x256, TensorMatmul<4, 8, 4, 2, 64, 4>)
+KERNEL(matmul_mma_mxfp4_8x16, TensorMatmul<1, 1, 1, 1, 256, 3, true, true>)
+KERNEL(matmul_mma_mxfp4_64x64, TensorMatmul<2, 4, 2, 2, 64, 3, false, true>)

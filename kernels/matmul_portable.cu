@@ -1,14 +1,15 @@
 // Matmul in the `portable` order, on CUDA cores. One thread runs each chain of a segment, and the segments' sums are
 // added left to right in shared memory.
 
-#include "matmul.cuh"
+#include "chunks.cuh"
 
 // For a few rows, where the weights' bytes are the whole cost.
 //
 // A block is 16 slots of 8 threads, and a slot takes one segment of one panel. The host makes `tile_panels` small
 // when there are many segments, so that they spread over the chip. Weights go straight to registers, one batch ahead.
-template <class T, u32 TILE_ROWS>
+template <class Chunk, u32 TILE_ROWS>
 struct FewRows : Kernel {
+    using T = typename Chunk::Operand;
     static constexpr u32 SLOTS = 16, HALF = PANEL / 2, BATCH = 4, PER_CHUNK = Widened<T>::COUNT;
     static constexpr u32 THREADS = SLOTS * HALF, BLOCKS = TILE_ROWS == 1 ? 4 : 3;
     static constexpr u32 ROWS = TILE_ROWS, COLUMNS = SLOTS * PANEL, IN_FLIGHT = THREADS * 2 * BATCH * 16;
@@ -21,16 +22,16 @@ struct FewRows : Kernel {
     };
 
     struct Batch {
-        uint4 chunks[BATCH][2];
+        Chunk chunks[BATCH][2];
 
         INLINE void load(const uint4* weights, u32 chunk) {
 #pragma unroll
-            for (u32 i = 0; i < 2 * BATCH; ++i) chunks[i / 2][i % 2] = load_once(weights + chunk * PANEL + i * HALF);
+            for (u32 i = 0; i < 2 * BATCH; ++i) chunks[i / 2][i % 2] = Chunk::template load<true>(weights, chunk, i);
         }
     };
 
-    // Runs the chains of outputs 0 and 8 from `weights` over the chunks from `begin` to `end`. `next` is their first
-    // batch, and `x(row, chunk, i)` gives the inputs of chunk + i.
+    // Runs the chains of this thread's two outputs from `weights` over the chunks from `begin` to `end`. `next`
+    // is their first batch, and `x(row, chunk, i)` gives the inputs of chunk + i.
     template <class Inputs>
     static INLINE void chains(float (&dots)[ROWS][2], Inputs x, Batch& next, const uint4* weights, u32 begin, u32 end) {
         for (u32 chunk = begin; chunk < end; chunk += BATCH) {
@@ -38,7 +39,7 @@ struct FewRows : Kernel {
             if (chunk + BATCH < end) next.load(weights, chunk + BATCH);
 #pragma unroll
             for (u32 i = 0; i < BATCH; ++i) {
-                const Widened<T> low(batch.chunks[i][0]), high(batch.chunks[i][1]);
+                const Widened<T> low(batch.chunks[i][0].operands()), high(batch.chunks[i][1].operands());
 #pragma unroll
                 for (u32 row = 0; row < ROWS; ++row) {
                     const Widened<T> inputs(x(row, chunk, i));
@@ -60,7 +61,7 @@ struct FewRows : Kernel {
         const u32 slot = threadIdx.x / HALF, output = threadIdx.x % HALF, panel = slot % args.tile_panels;
         const u32 abreast = SLOTS / args.tile_panels, width = args.tile_panels * PANEL;
         const u32 chunks = args.depth / PER_CHUNK, segment = args.segment / PER_CHUNK;
-        const uint4* weights = panel < tile.panels ? tile.panel_chunks<T>(panel) + output : nullptr;
+        const uint4* weights = panel < tile.panels ? Chunk::start(tile, panel, output) : nullptr;
 
         for (u32 first = 0; first == 0 || first < chunks; first += abreast * segment) {
             const u32 begin = first + slot / args.tile_panels * segment;
@@ -82,7 +83,9 @@ struct FewRows : Kernel {
         Tile(args, shared.extent).finish(shared.sums[0], COLUMNS);
     }
 
-    static INLINE void warm_up(const Args& args) { prefetch_weights(args); }
+    static INLINE void warm_up(const Args& args) {
+        if (Chunk::IS_DENSE) prefetch_weights(args);
+    }
 
     static INLINE void run(const Args& args, Shared& shared) {
         const Tile tile(args, ROWS);
@@ -93,6 +96,7 @@ struct FewRows : Kernel {
         for (u32 row = 0; row < ROWS; ++row) x[row] = tile.x_chunks<T>(row);
         in_rounds(tile, shared, [&](float (&dots)[ROWS][2], const uint4* weights, u32, u32 begin, u32 end) {
             if (!weights) return;
+            Chunk::prefetch(weights, begin, end, HALF);
             Batch next;
             next.load(weights, begin);
             chains(
@@ -103,7 +107,7 @@ struct FewRows : Kernel {
 
 // The same for 8 rows of bf16, with a round's inputs copied to shared memory while its first weights arrive. A block
 // has too few warps to hide a load of inputs that misses L1, and the first load of each line does.
-struct StagedInputs : FewRows<Bf16, 8> {
+struct StagedInputs : FewRows<DenseChunk<Bf16>, 8> {
     static constexpr u32 LONGEST_SEGMENT = 256, ROUND_CHUNKS = SLOTS * LONGEST_SEGMENT / PER_CHUNK;
     struct Shared {
         union {
@@ -154,8 +158,9 @@ struct StagedInputs : FewRows<Bf16, 8> {
 //
 // Both sides pass through registers, where they are widened and transposed, into two stages of shared memory. The
 // totals live in shared memory too, which leaves the registers to one segment's chains.
-template <class T, u32 QUADS>
+template <class Chunk, u32 QUADS>
 struct ManyRows : Kernel {
+    using T = typename Chunk::Operand;
     static constexpr u32 BLOCKS = 2, ROWS = 64 * QUADS, COLUMNS = ROWS, HELD = 4 * QUADS;
     static constexpr u32 DEPTH = 32 / QUADS, PER_CHUNK = Widened<T>::COUNT, CHUNKS = DEPTH / PER_CHUNK;
     static constexpr u32 LOADERS = THREADS / ROWS, LOADS = CHUNKS / LOADERS, IN_FLIGHT = THREADS * 2 * LOADS * 16;
@@ -168,11 +173,11 @@ struct ManyRows : Kernel {
         Extent extent;  // Kept here during the loop, which needs every register.
     };
 
-    // A thread's share of one side of a stage, on its way. `from` is its first chunk, and chunks are STEP apart.
-    template <u32 STEP>
+    // A thread's share of one side of a stage, on its way. `from` is the start of its row or its output.
+    template <class Loaded, bool IS_PANEL>
     struct Loader {
         const uint4* from;
-        uint4 chunks[LOADS];
+        Loaded chunks[LOADS];
 
         static INLINE u32 line() { return threadIdx.x / (PANEL * LOADERS) * PANEL + threadIdx.x % PANEL; }
         static INLINE u32 first_chunk() { return threadIdx.x / PANEL % LOADERS; }
@@ -180,14 +185,19 @@ struct ManyRows : Kernel {
         INLINE void fetch(u32 k) {
 #pragma unroll
             for (u32 i = 0; i < LOADS; ++i) {
-                chunks[i] = __ldg(from + (k / PER_CHUNK + first_chunk() + i * LOADERS) * STEP);
+                const u32 chunk = k / PER_CHUNK + first_chunk() + i * LOADERS;
+                if constexpr (IS_PANEL) {
+                    chunks[i] = Loaded::template load<false>(from, chunk);
+                } else {
+                    chunks[i] = {__ldg(from + chunk)};
+                }
             }
         }
 
         INLINE void put(Side& side) const {
 #pragma unroll
             for (u32 i = 0; i < LOADS; ++i) {
-                const Widened<T> values(chunks[i]);
+                const Widened<T> values(chunks[i].operands());
                 const u32 first = (first_chunk() + i * LOADERS) * PER_CHUNK;
 #pragma unroll
                 for (u32 k = 0; k < PER_CHUNK; ++k) side[first + k][line()] = values.at[k];
@@ -233,9 +243,9 @@ struct ManyRows : Kernel {
         const Tile tile(args, ROWS);
         if (tile.rows == 0) return;
         if (threadIdx.x == 0) shared.extent = tile;
-        const u32 line = Loader<1>::line();
-        Loader<1> x = {tile.x_chunks<T>(line), {}};
-        Loader<PANEL> weights = {tile.panel_chunks<T>(line / PANEL) + line % PANEL, {}};
+        const u32 line = Loader<Chunk, true>::line();
+        Loader<DenseChunk<T>, false> x = {tile.x_chunks<T>(line), {}};
+        Loader<Chunk, true> weights = {Chunk::start(tile, line / PANEL, line % PANEL), {}};
         for_each_total(shared, [](Quad& total, u32, u32) { total = Quad{}; });
         if (args.depth > 0) x.fetch(0), weights.fetch(0);
 
@@ -258,14 +268,17 @@ struct ManyRows : Kernel {
     }
 };
 
-KERNEL(matmul_bf16_1, FewRows<Bf16, 1>)
-KERNEL(matmul_bf16_4, FewRows<Bf16, 4>)
-KERNEL(matmul_bf16_8, FewRows<Bf16, 8>)
+KERNEL(matmul_bf16_1, FewRows<DenseChunk<Bf16>, 1>)
+KERNEL(matmul_bf16_4, FewRows<DenseChunk<Bf16>, 4>)
+KERNEL(matmul_bf16_8, FewRows<DenseChunk<Bf16>, 8>)
 KERNEL(matmul_bf16_8_staged, StagedInputs)
-KERNEL(matmul_bf16_64, ManyRows<Bf16, 1>)
-KERNEL(matmul_bf16_128, ManyRows<Bf16, 2>)
-KERNEL(matmul_f32_1, FewRows<float, 1>)
-KERNEL(matmul_f32_4, FewRows<float, 4>)
-KERNEL(matmul_f32_8, FewRows<float, 8>)
-KERNEL(matmul_f32_64, ManyRows<float, 1>)
-KERNEL(matmul_f32_128, ManyRows<float, 2>)
+KERNEL(matmul_bf16_64, ManyRows<DenseChunk<Bf16>, 1>)
+KERNEL(matmul_bf16_128, ManyRows<DenseChunk<Bf16>, 2>)
+KERNEL(matmul_f32_1, FewRows<DenseChunk<float>, 1>)
+KERNEL(matmul_f32_4, FewRows<DenseChunk<float>, 4>)
+KERNEL(matmul_f32_8, FewRows<DenseChunk<float>, 8>)
+KERNEL(matmul_f32_64, ManyRows<DenseChunk<float>, 1>)
+KERNEL(matmul_f32_128, ManyRows<DenseChunk<float>, 2>)
+KERNEL(matmul_mxfp4_1, FewRows<Mxfp4Chunk, 1>)
+KERNEL(matmul_mxfp4_4, FewRows<Mxfp4Chunk, 4>)
+KERNEL(matmul_mxfp4_64, ManyRows<Mxfp4Chunk, 1>)

@@ -48,13 +48,6 @@ struct WgmmaMatmul : Kernel {
 
     static INLINE u32 rank() { return blockIdx.x % CLUSTER_BLOCKS; }
 
-    // Up to `rows` rows and `panels` panels of a tile, from `row` and `panel` on. It may be empty.
-    static INLINE Tile part(const Tile& tile, u32 row, u32 rows, u32 panel, u32 panels) {
-        const auto left = [](u32 all, u32 first, u32 most) { return lesser(most, greater(all, first) - first); };
-        return {tile.args, Extent{tile.first_row + row, left(tile.rows, row, rows), tile.first_panel + panel,
-                                  left(tile.panels, panel, panels), tile.packed_panel + panel}};
-    }
-
     // Visits this block's share of each of its cluster's tiles.
     template <class Visit>
     static INLINE void for_each_tile(const MatmulArgs& args, Visit visit) {
@@ -62,7 +55,7 @@ struct WgmmaMatmul : Kernel {
 #pragma unroll 1
         for (u32 index = blockIdx.x / CLUSTER_BLOCKS; index < count; index += gridDim.x / CLUSTER_BLOCKS) {
             const Tile tile(args, ROWS, index);
-            if (!GATHERS || tile.rows > 0) visit(part(tile, rank() * BLOCK_ROWS, BLOCK_ROWS, 0, tile.panels));
+            if (!GATHERS || tile.rows > 0) visit(tile.part(rank() * BLOCK_ROWS, BLOCK_ROWS, 0, tile.panels));
         }
     }
 
@@ -163,7 +156,7 @@ struct WgmmaMatmul : Kernel {
 #pragma unroll 1
         for (u32 index = 0; index < BANDS * PATCHES; ++index) {
             const u32 row = index / PATCHES * BAND_ROWS + warp_id() % WARPS * 16;
-            const Tile own = part(tile, row, 16, index % PATCHES * (PATCH / PANEL), PATCH / PANEL);
+            const Tile own = tile.part(row, 16, index % PATCHES * (PATCH / PANEL), PATCH / PANEL);
             if (own.rows == 0 || own.panels == 0) continue;
 #pragma unroll
             for (u32 known = 0; known < BANDS * PATCHES; ++known) {
@@ -189,7 +182,7 @@ struct WgmmaMatmul : Kernel {
         for_each_tile(args, [&](const Tile& whole) {
             const u32 turn = tiles++;
             if (TAKE_TURNS && turn % CONSUMERS != consumer) return cursor.skip(slabs);
-            const Tile tile = part(whole, row, BANDS * BAND_ROWS, 0, whole.panels);
+            const Tile tile = whole.part(row, BANDS * BAND_ROWS, 0, whole.panels);
             prefetch_output(tile);
             if (TAKE_TURNS && turn > 0) wait_barrier(shared_address(shared.turns + consumer), (turn - 1) / 2 % 2);
 

@@ -9,6 +9,7 @@
 #include "delta_net.cu"
 #include "digest.cu"
 #include "experts.cu"
+#include "matmul_imma.cu"
 #include "matmul_mma.cu"
 #include "matmul_portable.cu"
 #include "norm.cu"
@@ -22,6 +23,7 @@
 // No other architecture has wgmma, earlier or later.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "attention_wgmma.cu"
+#include "matmul_integer_wgmma.cu"
 #include "matmul_wgmma.cu"
 #include "probe_wgmma.cu"
 #endif

@@ -1,7 +1,8 @@
-// RMSNorm and LayerNorm, with the rounding to a matmul's operands.
+// RMSNorm and LayerNorm, with the rounding or the quantising that a matmul's input needs.
 //
 // A block takes a row. Its first pass brings the row into the cache, so memory is read once and written once.
 
+#include "quantise.cuh"
 #include "reduce.cuh"
 
 template <bool CENTRED>
@@ -34,18 +35,26 @@ struct Norm : Kernel {
             reducer.sum(x, cols, [=](float lane, float v) { return __fmaf_rn(centre(v), centre(v), lane); });
         const float scale = inverse_rms(squares, count, args.epsilon);
 
+        const auto normalised = [&](size_t col) {
+            const Quad v = quad_at(x + col), gain = quad_at(args.gain + col);
+            const Quad bias = CENTRED ? quad_at(args.bias + col) : Quad{};
+            return make_quad([&](u32 i) {
+                const float scaled = centre(v.at[i]) * scale;
+                return CENTRED ? __fmaf_rn(scaled, gain.at[i], bias.at[i]) : scaled * gain.at[i];
+            });
+        };
+
+        if (args.out.grouping != Grouping::None) {
+            for (u32 segment = warp_id(); segment < segments_of(cols); segment += blockDim.x / WARP) {
+                store_segment(args.out, blockIdx.x, segment, normalised);
+            }
+            return;
+        }
         for (size_t first = 4 * threadIdx.x; first < cols; first += AT_ONCE * sweep) {
             Quad results[AT_ONCE];
 #pragma unroll
-            for (u32 j = 0; j < AT_ONCE; ++j) {
-                const size_t col = first + j * sweep < cols ? first + j * sweep : first;
-                const Quad v = quad_at(x + col), gain = quad_at(args.gain + col);
-                const Quad bias = CENTRED ? quad_at(args.bias + col) : Quad{};
-                results[j] = make_quad([&](u32 i) {
-                    const float scaled = centre(v.at[i]) * scale;
-                    return CENTRED ? __fmaf_rn(scaled, gain.at[i], bias.at[i]) : scaled * gain.at[i];
-                });
-            }
+            for (u32 j = 0; j < AT_ONCE; ++j)
+                results[j] = normalised(first + j * sweep < cols ? first + j * sweep : first);
 #pragma unroll
             for (u32 j = 0; j < AT_ONCE; ++j) {
                 if (first + j * sweep < cols) args.out.store(blockIdx.x, first + j * sweep, results[j]);

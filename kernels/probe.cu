@@ -11,7 +11,8 @@ enum class Primitive : u32 {
     Mma,
     PackBf16,
     Signed,
-    Unsigned
+    Unsigned,
+    WidenF16
 };
 
 // One warp. Each lane takes 16 bytes from each of three inputs, and gives 16.
@@ -66,6 +67,9 @@ struct Probe : Kernel {
                         __float_as_uint(sums[3])};
             case Primitive::PackBf16:
                 return {pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]), 0, 0};
+            case Primitive::WidenF16:
+                for (uint32_t& word : four) word = __float_as_uint(widen_f16(word));
+                break;
             case Primitive::Signed:
             case Primitive::Unsigned:
                 if (args.primitive == Primitive::Signed) mma(exact, four, b.x, b.y);

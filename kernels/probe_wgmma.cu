@@ -14,6 +14,9 @@ enum class WgmmaPrimitive : u32 {
     Transposed,
     Multicast,
     Registers,
+    Bulk,
+    IntegerHalves,
+    IntegerRegisters,
 };
 
 struct WgmmaProbeArgs {
@@ -70,16 +73,20 @@ struct WgmmaProbe : WgmmaProbeBase {
             arrive_expecting(full, 16 * CHUNKS);
             if (args.primitive == WgmmaPrimitive::RowsBox) copy_box(to, args.map, full, SLAB, 3);
             if (args.primitive == WgmmaPrimitive::PanelsBox) copy_box<1>(to, args.map, full, 0, 1, SLAB_CHUNKS);
+            if (args.primitive == WgmmaPrimitive::Bulk) copy_bulk(to, args.inputs + 3, 16 * CHUNKS, full);
         }
         wait_barrier(full, 0);
     }
 
-    // The accumulators start as ones, which the first step must drop.
-    template <u32 OCTETS, class Step>
+    static INLINE u32 bits(float sum) { return __float_as_uint(sum); }
+    static INLINE u32 bits(int32_t sum) { return sum; }
+
+    // The accumulators start as ones, which the first step must drop if it can.
+    template <u32 OCTETS, class Sum = float, class Step>
     static INLINE void multiply(const Args& args, Step start_step) {
-        float c[OCTETS][4];
+        Sum c[OCTETS][4];
 #pragma unroll
-        for (u32 i = 0; i < 4 * OCTETS; ++i) c[i / 4][i % 4] = 1.0f;
+        for (u32 i = 0; i < 4 * OCTETS; ++i) c[i / 4][i % 4] = 1;
         pin(c);
         fence_products();
 #pragma unroll
@@ -89,8 +96,7 @@ struct WgmmaProbe : WgmmaProbeBase {
         pin(c);
 #pragma unroll
         for (u32 j = 0; j < OCTETS; ++j) {
-            args.out[j * THREADS + threadIdx.x] = {__float_as_uint(c[j][0]), __float_as_uint(c[j][1]),
-                                                   __float_as_uint(c[j][2]), __float_as_uint(c[j][3])};
+            args.out[j * THREADS + threadIdx.x] = {bits(c[j][0]), bits(c[j][1]), bits(c[j][2]), bits(c[j][3])};
         }
     }
 
@@ -101,14 +107,31 @@ struct WgmmaProbe : WgmmaProbeBase {
             args, [&](auto& c, u32 step) { wgmma(c, shared.rows[0].along(0, step), panels.along(step), step > 0); });
     }
 
-    static INLINE void multiply_transposed(const Args& args, const Shared& shared) {
-        uint32_t a[SLAB_STEPS][4];
+    static INLINE void load_first_operand(uint32_t (&a)[SLAB_STEPS][4], const Shared& shared) {
 #pragma unroll
         for (u32 step = 0; step < SLAB_STEPS; ++step) {
             const Swizzled<SLAB_CHUNKS> rows(shared.rows, warp_id() * 16 + lane_id() % 16, lane_id() / 16);
             load_matrices(a[step], rows.plus(0, 2 * step));
         }
         pin(a);
+    }
+
+    // The halves are as far apart as those of rotated weights, which is no multiple of 128 bytes.
+    static INLINE void multiply_halves(const Args& args, const Shared& shared) {
+        multiply<16, int32_t>(args, [&](auto& c, u32 step) {
+            wgmma(c, halves_at(shared.chunks + 2 * CHUNKS, 16 * 129, step), shared.rows[0].along(0, step), step > 0);
+        });
+    }
+
+    static INLINE void multiply_registers(const Args& args, const Shared& shared) {
+        uint32_t a[SLAB_STEPS][4];
+        load_first_operand(a, shared);
+        multiply<8, int32_t>(args, [&](auto& c, u32 step) { wgmma(c, a[step], shared.rows[1].along(0, step)); });
+    }
+
+    static INLINE void multiply_transposed(const Args& args, const Shared& shared) {
+        uint32_t a[SLAB_STEPS][4];
+        load_first_operand(a, shared);
         multiply<8>(args,
                     [&](auto& c, u32 step) { wgmma_transposed(c, a[step], shared.rows[1].down(step), step > 0); });
     }
@@ -132,6 +155,10 @@ struct WgmmaProbe : WgmmaProbeBase {
                 });
             case WgmmaPrimitive::Transposed:
                 return multiply_transposed(args, shared);
+            case WgmmaPrimitive::IntegerHalves:
+                return multiply_halves(args, shared);
+            case WgmmaPrimitive::IntegerRegisters:
+                return multiply_registers(args, shared);
             case WgmmaPrimitive::Phases:
                 pass_round(shared);
                 break;

@@ -131,6 +131,13 @@ __device__ inline void mma_unsigned(int32_t (&c)[4], const uint32_t (&a)[4], uin
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// The value of an IEEE half.
+__device__ inline float widen_f16(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
 // Rounds two numbers to the nearest bf16, ties to even.
 __device__ inline uint32_t pack_bf16(float first, float second) {
     uint32_t pair;

@@ -53,6 +53,12 @@ struct SlabPanels {
     INLINE u64 along(u32 step) const { return Descriptor(chunks[0], OUTPUTS, 8, false).plus(2 * step * OUTPUTS); }
 };
 
+// For an integer `wgmma`: 32 bytes, at this step, of eight halves of panels that lie `pitch` bytes apart. A half is a
+// chunk of each of its 8 outputs, then the next.
+INLINE u64 halves_at(const void* first, u32 pitch, u32 step) {
+    return Descriptor(static_cast<const uint4*>(first), 8, pitch / 16, false).plus(16 * step);
+}
+
 // The barriers of a ring of stages. The producer waits until a stage is empty, and the consumers until it is full.
 template <u32 STAGES>
 struct StageBarriers {

@@ -60,6 +60,13 @@ __device__ inline void wait_barrier(uint32_t barrier, uint32_t parity) {
         : "memory");
 }
 
+// Starts copying whole chunks of 16 bytes, and counts them on `barrier`.
+__device__ inline void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(barrier)
+                 : "memory");
+}
+
 // Starts copying the box whose first element is at (x, y), and counts its bytes on `barrier`. What lies outside the
 // tensor arrives as zeros, and counts too.
 __device__ inline void copy_box(uint32_t to, const TensorMap& map, uint32_t barrier, int32_t x, int32_t y) {
@@ -125,6 +132,7 @@ __device__ inline void wait_products() {
 // The compiler doesn't know that fences and waits concern registers. This keeps it from moving their uses across one.
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ inline void pin(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // The accumulators as an instruction names them, and as the operands of its `asm`.
 #define NAMES_5(tens, a, b, c, d, e) ", %" #tens #a ", %" #tens #b ", %" #tens #c ", %" #tens #d ", %" #tens #e
@@ -132,9 +140,9 @@ __device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"me
 #define NAMES_30 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9" NAMES_10(1) NAMES_10(2)
 #define NAMES_60 NAMES_30 NAMES_10(3) NAMES_10(4) NAMES_10(5)
 #define NAMES_120 NAMES_60 NAMES_10(6) NAMES_10(7) NAMES_10(8) NAMES_10(9) NAMES_10(10) NAMES_10(11)
-#define OCTET(j) "+f"(c[j][0]), "+f"(c[j][1]), "+f"(c[j][2]), "+f"(c[j][3])
-#define OCTETS_4(j) OCTET(j), OCTET(j + 1), OCTET(j + 2), OCTET(j + 3)
-#define OCTETS_8(j) OCTETS_4(j), OCTETS_4(j + 4)
+#define OCTET(as, j) as(c[j][0]), as(c[j][1]), as(c[j][2]), as(c[j][3])
+#define OCTETS_4(as, j) OCTET(as, j), OCTET(as, j + 1), OCTET(as, j + 2), OCTET(as, j + 3)
+#define OCTETS_8(as, j) OCTETS_4(as, j), OCTETS_4(as, j + 4)
 
 // Starts c[m][n] = the sum of a[m][k] b[n][k], plus c[m][n] if `adds`, for 64 m, 8 OCTETS n and 16 k. The four warps of
 // a warpgroup call it together. Each has 16 m, and c[j] is laid out as `mma`'s c for the n from 8j.
@@ -146,20 +154,20 @@ __device__ inline void wgmma(float (&c)[OCTETS][4], uint64_t a, uint64_t b, bool
         asm volatile(
             "{ .reg .pred p; setp.ne.u32 p, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NAMES_30
             ", %30, %31}, %32, %33, p, 1, 1, 0, 0; }"
-            : OCTETS_8(0)
+            : OCTETS_8("+f", 0)
             : "l"(a), "l"(b), "r"(adds ? 1 : 0));
     } else if constexpr (OCTETS == 16) {
         asm volatile(
             "{ .reg .pred p; setp.ne.u32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" NAMES_60
             ", %60, %61, %62, %63}, %64, %65, p, 1, 1, 0, 0; }"
-            : OCTETS_8(0), OCTETS_8(8)
+            : OCTETS_8("+f", 0), OCTETS_8("+f", 8)
             : "l"(a), "l"(b), "r"(adds ? 1 : 0));
     } else {
         static_assert(OCTETS == 32, "there are three widths");
         asm volatile(
             "{ .reg .pred p; setp.ne.u32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" NAMES_120
             ", %120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, p, 1, 1, 0, 0; }"
-            : OCTETS_8(0), OCTETS_8(8), OCTETS_8(16), OCTETS_8(24)
+            : OCTETS_8("+f", 0), OCTETS_8("+f", 8), OCTETS_8("+f", 16), OCTETS_8("+f", 24)
             : "l"(a), "l"(b), "r"(adds ? 1 : 0));
     }
 }
@@ -169,8 +177,24 @@ __device__ inline void wgmma_transposed(float (&c)[8][4], const uint32_t (&a)[4]
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NAMES_30
         ", %30, %31}, {%32, %33, %34, %35}, %36, p, 1, 1, 1; }"
-        : OCTETS_8(0)
+        : OCTETS_8("+f", 0)
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds ? 1 : 0));
+}
+
+// `wgmma` for signed bytes, 128 n and 32 k, of which 16 lie together. Its sums are exact.
+__device__ inline void wgmma(int32_t (&c)[16][4], uint64_t a, uint64_t b, bool adds) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" NAMES_60
+                 ", %60, %61, %62, %63}, %64, %65, p; }"
+                 : OCTETS_8("+r", 0), OCTETS_8("+r", 8)
+                 : "l"(a), "l"(b), "r"(adds ? 1 : 0));
+}
+
+// The same for 64 n, with `a` in registers, laid out as `mma`'s. It always adds.
+__device__ inline void wgmma(int32_t (&c)[8][4], const uint32_t (&a)[4], uint64_t b) {
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, 0, 0; wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 {" NAMES_30
+                 ", %30, %31}, {%32, %33, %34, %35}, %36, p; }"
+                 : OCTETS_8("+r", 0)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 #undef NAMES_5

@@ -73,7 +73,7 @@ impl Cuda {
         let borrow = |view: View| Buffer::borrowed(&self.context, view.data, view.bytes());
         let bias = bias.map(|_| borrow(offsets.at(offsets_data)));
         let has_bias = bias.is_some();
-        let data = Opaque::new(Packed { weights: borrow(chunks), bias, panels, depth });
+        let data = Opaque::new(Packed { weights: borrow(chunks), bias, panels, depth, runs: None });
         let weights = Weights::for_one_call(x, shape, weights.dtype.storage(), has_bias, data);
         self.matmul(x, &weights, Epilogue::Store, out)
     }

@@ -123,6 +123,9 @@ impl Backend for Cuda {
 
     fn download(&mut self, x: &Tensor, out: &mut [f32]) -> Result<()> {
         let mut view = x.on_gpu();
+        if let Some(grouping) = view.grouping() {
+            return self.restore(view, grouping, out);
+        }
         if x.format != Format::Plain {
             let plain = View::plain(view.rows, view.cols);
             let [data] = self.scratch([plain.bytes()])?;
@@ -144,7 +147,7 @@ impl Backend for Cuda {
     }
 
     fn refill(&mut self, source: &WeightsSource, weights: &mut Weights) -> Result<()> {
-        self.fill_weights(source, weights.data.get())
+        self.refill_weights(source, weights.data.get_mut())
     }
 
     /// A position that was never written reads as NaN, as in the reference.
@@ -199,7 +202,8 @@ impl Backend for Cuda {
     }
 
     fn rescale(&mut self, x: Option<&Tensor>, rescale: crate::ops::Rescale, out: &mut Tensor) -> Result<()> {
-        self.rescale_rows(x.unwrap_or(out).on_gpu(), rescale, out.on_gpu())
+        let x = x.unwrap_or(out).on_gpu();
+        self.writing(out.on_gpu(), |cuda, out| cuda.rescale_rows(x, rescale, out))
     }
 
     fn rope(&mut self, x: &Tensor, rotation: &Tensor, out: &mut Tensor) -> Result<()> {
@@ -225,11 +229,11 @@ impl Backend for Cuda {
     }
 
     fn attend(&mut self, qkv: &Tensor, attention: Attention, cache: &mut Pool, out: &mut Tensor) -> Result<()> {
-        self.run_attention(qkv.on_gpu(), attention, cache, out.on_gpu())
+        self.writing(out.on_gpu(), |cuda, out| cuda.run_attention(qkv.on_gpu(), attention, cache, out))
     }
 
     fn delta_net(&mut self, x: &Tensor, op: DeltaNet, states: &mut Tensor, out: &mut Tensor) -> Result<()> {
-        self.recur(x.on_gpu(), op, states.on_gpu(), out.on_gpu())
+        self.writing(out.on_gpu(), |cuda, out| cuda.recur(x.on_gpu(), op, states.on_gpu(), out))
     }
 
     fn read_out(&mut self, logits: &Tensor, readouts: &[Readout]) -> Result<Vec<Result<Outcome>>> {

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 
 use super::driver::Gpu;
+use super::wgmma::is_wgmma;
 use crate::numerics::Numerics;
 use crate::{Error, Result};
 
@@ -34,6 +35,9 @@ pub enum Candidate {
     WgmmaExperts,
     /// Prefill attention by wgmma.
     WgmmaAttention,
+    /// Integer matmuls of many rows by wgmma: with rotated weights, and with a GGUF's blocks.
+    WgmmaRotated,
+    WgmmaBlocks,
 }
 
 struct Row {
@@ -94,6 +98,8 @@ const TABLE: &[Row] = &[
     wgmma(Candidate::WgmmaFewRows, "wgmma-few-rows", &["matmul", "decode"]),
     wgmma(Candidate::WgmmaExperts, "wgmma-experts", &["prefill", "decode"]),
     wgmma(Candidate::WgmmaAttention, "wgmma-attention", &["attention", "prefill"]),
+    Row { profiles: &[Numerics::Int8], ..wgmma(Candidate::WgmmaRotated, "wgmma-rotated", &["matmul", "prefill"]) },
+    Row { profiles: &[Numerics::Int8], ..wgmma(Candidate::WgmmaBlocks, "wgmma-blocks", &["prefill"]) },
 ];
 
 fn capability(gpu: Gpu) -> Result<usize> {
@@ -134,6 +140,10 @@ impl Candidates {
         };
         let names = names.to_string_lossy();
         names.split(',').map(str::trim).filter(|name| !name.is_empty()).map(find).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn use_wgmma(&self) -> bool {
+        TABLE.iter().any(|row| is_wgmma(row.name) && self.has(row.candidate))
     }
 
     pub fn has(&self, candidate: Candidate) -> bool {

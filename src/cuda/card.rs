@@ -35,10 +35,10 @@ impl Card {
             return Err(Error::Device(format!("{card}, but the kernels need 8.0 or later")));
         }
         let own = card.tensor_cores();
-        if ![Numerics::Portable, own].contains(&numerics) {
+        if ![Numerics::Portable, Numerics::Int8, own].contains(&numerics) {
             return Err(Error::Device(format!(
                 "{card}, but the {numerics} profile is the arithmetic of other tensor cores; \
-                 use --numerics {own} or portable, or --device cpu to replay it"
+                 use --numerics {own}, int8 or portable, or --device cpu to replay it"
             )));
         }
         Ok(card)

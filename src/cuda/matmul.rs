@@ -1,19 +1,22 @@
 //! Choosing a matmul's tile, and launching it. No choice here changes a bit.
 
-use super::Cuda;
 use super::candidates::Candidate;
+use super::codes::Runs;
 use super::driver::{Address, narrow};
 use super::view::View;
 use super::weights::{PANEL, Packed};
 use super::wgmma::is_wgmma;
+use super::{Cuda, WARP};
 use crate::Result;
-use crate::numerics::{Numerics, Order};
+use crate::numerics::{Numerics, SEGMENT};
 use crate::ops::{Epilogue, Storage, Weights};
 
 /// By the rows that they take: three kernels that stream the weights, then two square tiles.
 const PORTABLE_BF16: [&str; 5] =
     ["matmul_bf16_1", "matmul_bf16_4", "matmul_bf16_8", "matmul_bf16_64", "matmul_bf16_128"];
 const PORTABLE_F32: [&str; 5] = ["matmul_f32_1", "matmul_f32_4", "matmul_f32_8", "matmul_f32_64", "matmul_f32_128"];
+const PORTABLE_MXFP4: [&str; 5] =
+    ["matmul_mxfp4_1", "matmul_mxfp4_4", "matmul_mxfp4_4", "matmul_mxfp4_64", "matmul_mxfp4_64"];
 /// From the smallest. All but the last fit the shared memory of every card.
 const MMA: [&str; 7] = [
     "matmul_mma_8x16",
@@ -24,6 +27,24 @@ const MMA: [&str; 7] = [
     "matmul_mma_128x128",
     "matmul_mma_128x256",
 ];
+/// In each of these lists the first kernel can also cut its chains, for the control.
+const MMA_MXFP4: [&str; 2] = ["matmul_mma_mxfp4_8x16", "matmul_mma_mxfp4_64x64"];
+const STREAMED: &str = "matmul_imma_8x16";
+const IMMA_BLOCKS: [&str; 3] = [STREAMED, "matmul_imma_blocks_32x32", "matmul_imma_blocks_64x64"];
+const IMMA_ROTATED: [&str; 5] = [
+    STREAMED,
+    "matmul_imma_rotated_32x32",
+    "matmul_imma_rotated_64x64",
+    "matmul_imma_rotated_64x128",
+    "matmul_imma_rotated_128x128",
+];
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct IntegerMatmulArgs {
+    matmul: MatmulArgs,
+    runs: Runs,
+}
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -96,12 +117,23 @@ impl Cuda {
         match (self.numerics, weights.storage) {
             (Numerics::Portable, Storage::Bf16) => self.portable_tile(PORTABLE_BF16, problem),
             (Numerics::Portable | Numerics::Int8, Storage::F32) => self.portable_tile(PORTABLE_F32, problem),
-            (Numerics::Hopper | Numerics::Ampere, Storage::Bf16) => self.mma_tile(problem),
-            (Numerics::Hopper | Numerics::Ampere, Storage::F32) => unreachable!("`Device` refuses such weights"),
-            (Numerics::Int8, _) | (_, Storage::Int8 | Storage::Blocks(_)) => {
-                unreachable!("packing refuses such weights")
+            (Numerics::Portable, Storage::Blocks(_)) => self.portable_tile(PORTABLE_MXFP4, problem),
+            (Numerics::Hopper | Numerics::Ampere, Storage::Bf16) if self.cuts_chains() => {
+                self.tile("matmul_mma_8x16_cut", false)
             }
+            (Numerics::Hopper | Numerics::Ampere, Storage::Bf16) => self.mma_tile(&MMA, problem),
+            (Numerics::Hopper | Numerics::Ampere, Storage::Blocks(_)) => self.mma_tile(&MMA_MXFP4, problem),
+            (Numerics::Int8, Storage::Int8) => self.mma_tile(&IMMA_ROTATED, problem),
+            (Numerics::Int8, Storage::Blocks(_)) => self.mma_tile(&IMMA_BLOCKS, problem),
+            (Numerics::Hopper | Numerics::Ampere, Storage::F32 | Storage::Int8)
+            | (Numerics::Portable, Storage::Int8)
+            | (Numerics::Int8, Storage::Bf16) => unreachable!("`Device` refuses such weights"),
         }
+    }
+
+    /// Whether the order is the control's, for a matmul on tensor cores.
+    pub(super) fn cuts_chains(&self) -> bool {
+        self.order.segment != self.numerics.order().segment
     }
 
     fn portable_tile(&mut self, kernels: [&'static str; 5], problem: Problem) -> Result<Tile> {
@@ -122,10 +154,10 @@ impl Cuda {
         }
     }
 
-    fn mma_tile(&mut self, problem: Problem) -> Result<Tile> {
+    fn mma_tile(&mut self, kernels: &[&'static str], problem: Problem) -> Result<Tile> {
         let (rows, multiprocessors) = (problem.rows, self.multiprocessors);
-        if self.order.segment != Order::UNCUT {
-            return self.tile("matmul_mma_8x16_cut", false);
+        if self.cuts_chains() {
+            return self.tile(kernels[0], false);
         }
         // The time is the busiest multiprocessor's. On an H100, loading an operand costs about 128 products.
         let cost = |tile: Tile| {
@@ -133,8 +165,8 @@ impl Cuda {
             problem.blocks(tile).div_ceil(multiprocessors)
                 * (128 * (tile.rows.min(rows) + outputs) + tile.rows * outputs)
         };
-        let mut best = self.tile(MMA[0], false)?;
-        for name in &MMA[1..] {
+        let mut best = self.tile(kernels[0], false)?;
+        for name in &kernels[1..] {
             let (kernel, tile) = (self.kernel(name)?, self.tile(name, false)?);
             if self.module.fits(kernel) && tile.rows < 2 * rows && cost(tile) <= cost(best) {
                 best = tile;
@@ -149,6 +181,17 @@ impl Cuda {
     }
 
     pub(super) fn multiply(
+        &mut self,
+        tiles: (Tile, RowTiles),
+        x: View,
+        weights: &Weights,
+        epilogue: Epilogue,
+        out: View,
+    ) -> Result<()> {
+        self.writing(out, |cuda, out| cuda.launch_matmul(tiles, x, weights, epilogue, out))
+    }
+
+    fn launch_matmul(
         &mut self,
         (tile, row_tiles): (Tile, RowTiles),
         x: View,
@@ -178,6 +221,16 @@ impl Cuda {
             epilogue: epilogue_code(epilogue),
         };
         let tiles = row_tiles.count * packed.panels.div_ceil(tile_panels);
+        if let Some((runs, grouping)) = packed.runs.zip(x.grouping()) {
+            let segment = self.order.integer_segment();
+            let (matmul, runs) = (MatmulArgs { segment: segment as u32, ..args }, runs.with_terms(grouping, segment));
+            // It has a warp for each segment of a round, and at least a thread for each dot.
+            let warps = (packed.depth / SEGMENT).max(tile.rows * PANEL / WARP);
+            let threads = if tile.kernel == STREAMED { warps * WARP } else { usize::MAX };
+            let blocks =
+                if is_wgmma(tile.kernel) { (narrow(tiles)? as usize).min(self.multiprocessors) } else { tiles };
+            return self.launch(tile.kernel, blocks, threads, IntegerMatmulArgs { matmul, runs });
+        }
         if is_wgmma(tile.kernel) {
             return self.launch_wgmma_matmul((tile.kernel, tiles), x, weights, args);
         }

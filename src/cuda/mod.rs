@@ -11,6 +11,7 @@ mod backend;
 mod batch;
 mod candidates;
 mod card;
+mod codes;
 mod cublas;
 mod delta_net;
 mod driver;
@@ -19,6 +20,7 @@ mod graphs;
 mod matmul;
 mod module;
 mod probe;
+mod quantised;
 mod reduce;
 mod rescale;
 mod rows;
@@ -57,6 +59,8 @@ pub(crate) struct Cuda {
     graphs: Graphs,
     /// Working memory of the op that is running.
     scratch: Growing,
+    /// An op's results, on their way to a quantised tensor.
+    unquantised: Growing,
     timer: Option<Timer>,
     cublas: Option<cublas::Cublas>,
     /// Dropping it waits for the kernels, so it comes before their module.
@@ -90,6 +94,7 @@ impl Cuda {
             multiprocessors: gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             graphs: Graphs::default(),
             scratch: Growing::default(),
+            unquantised: Growing::default(),
             timer: None,
             cublas: None,
             module: Module::load(&context, gpu)?,
@@ -114,12 +119,18 @@ impl Cuda {
         self.stream.launch(kernel, blocks, threads.clamp(1, kernel.threads).next_multiple_of(WARP), args)
     }
 
-    /// Launches a kernel whose threads share the quads of `view`.
+    /// Launches a kernel whose threads share the quads of `view`, or whose warps share its segments.
     fn launch_over<A: Copy>(&mut self, name: &'static str, view: view::View, args: A) -> Result<()> {
+        let threads =
+            if view.grouping().is_some() { view.segments() * WARP } else { view.rows * view.cols.div_ceil(4) };
+        self.launch_threads(name, threads, args)
+    }
+
+    /// Launches about this many threads, of a kernel that shares its work among however many there are.
+    fn launch_threads<A: Copy>(&mut self, name: &'static str, threads: usize, args: A) -> Result<()> {
         const MOST_BLOCKS: usize = 1 << 20;
-        let quads = view.rows * view.cols.div_ceil(4);
-        let blocks = quads.div_ceil(self.kernel(name)?.threads).min(MOST_BLOCKS);
-        self.launch(name, blocks, quads, args)
+        let blocks = threads.div_ceil(self.kernel(name)?.threads).min(MOST_BLOCKS);
+        self.launch(name, blocks, threads, args)
     }
 
     /// Regions of these sizes in bytes, which hold nothing in particular and last until the next call.

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use half::bf16;
+use half::{bf16, f16};
 
 use super::driver::Address;
 use super::{Cuda, WARP};
@@ -48,7 +48,7 @@ fn integer_mma(widen: fn(u8) -> i32) -> ([Registers; 3], Registers) {
 }
 
 /// The name, the three inputs and the right result of each of the kernel's `Primitive`s, in order.
-fn probes() -> [(&'static str, [Registers; 3], Registers); 9] {
+fn probes() -> [(&'static str, [Registers; 3], Registers); 10] {
     let numbered = |row: usize, col: usize| (8 * row + col) as f32;
     let rows = pairs(|g, col, i| numbered(4 * g + col / 2, 2 * i + col % 2));
     let loaded = pairs(|g, col, i| numbered(8 * i + g, col));
@@ -71,6 +71,10 @@ fn probes() -> [(&'static str, [Registers; 3], Registers); 9] {
     };
     let rounded = pairs(|g, col, i| if i < 2 { unrounded(4 * g + col / 2, 2 * i + col % 2) } else { 0.0 });
     let (signed, unsigned) = (integer_mma(|byte| (byte as i8).into()), integer_mma(i32::from));
+    // Zeros, subnormals, ordinary numbers and infinities, of both signs.
+    let half =
+        |lane: usize, i: usize| (lane % 2 * 0x8000 + [lane / 2, 977 * (lane / 2), 0x7bff - lane, 0x7c00][i]) as u16;
+    let widened = registers(|lane, i| f16::from_bits(half(lane, i)).to_f32().to_bits());
     [
         ("ld.global.nc", [loaded, rows, loaded], rows),
         (
@@ -85,6 +89,7 @@ fn probes() -> [(&'static str, [Registers; 3], Registers); 9] {
         ("cvt.rn.bf16x2", [registers(|lane, i| unrounded(lane, i).to_bits()); 3], rounded),
         ("mma.m16n8k32.s8.s8", signed.0, signed.1),
         ("mma.m16n8k32.u8.s8", unsigned.0, unsigned.1),
+        ("cvt.f32.f16", [registers(|lane, i| half(lane, i).into()); 3], widened),
     ]
 }
 

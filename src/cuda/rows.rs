@@ -1,12 +1,13 @@
 //! The ops that are one launch over the rows: copies, embedding, norms, RoPE and activations.
 
-use super::Cuda;
+use super::codes::Runs;
 use super::driver::{Address, narrow};
 use super::matmul::epilogue_code;
-use super::view::{View, optional};
+use super::view::{View, grouping_code, optional};
 use super::weights::{CHUNK_BYTES, Packed};
+use super::{Cuda, WARP};
 use crate::Result;
-use crate::ops::{Epilogue, Norm, Weights};
+use crate::ops::{Epilogue, Norm, Shape, Weights};
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -28,6 +29,17 @@ struct EmbedArgs {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
+struct EmbedCodesArgs {
+    table: Address,
+    runs: Runs,
+    out: View,
+    ids: Address,
+    grouping: u32,
+    epilogue: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
 struct NormArgs {
     x: View,
     out: View,
@@ -43,7 +55,13 @@ impl Cuda {
     }
 
     pub(super) fn look_up(&mut self, table: &Weights, ids: Address, epilogue: Epilogue, out: View) -> Result<()> {
-        let Packed { weights, depth, .. } = table.data.get();
+        let Packed { weights, depth, runs, .. } = table.data.get();
+        if let Some(runs) = *runs {
+            let grouping = grouping_code(View::layout(Shape::new(0, 0), table.input_format).grouping());
+            let args =
+                EmbedCodesArgs { table: weights.address, runs, out, ids, grouping, epilogue: epilogue_code(epilogue) };
+            return self.launch_threads("embed_codes", out.segments() * WARP, args);
+        }
         let operand = table.storage.operand();
         let chunks = View::dense(weights.bytes / CHUNK_BYTES, CHUNK_BYTES / operand.size(), operand);
         let (chunks, epilogue) = (chunks.at(weights.address), epilogue_code(epilogue));

@@ -1,7 +1,8 @@
 //! Tensors and indices as the kernels see them.
 
 use super::driver::{Address, Buffer, Growing};
-use crate::numerics::Operand;
+use crate::numerics::integer::{BLOCK, Grouping};
+use crate::numerics::{Operand, SEGMENT};
 use crate::ops::{Data, Format, Indices, Shape, Tensor};
 
 /// Both sides of a matmul are padded with zeros to a multiple of this many inputs.
@@ -16,7 +17,6 @@ pub struct View {
     pub cols: usize,
     pub stride: usize,
     is_bf16: u32,
-    /// The kernels' `Grouping`.
     grouping: u32,
 }
 
@@ -29,7 +29,15 @@ impl View {
     /// The layout of a tensor, as yet with no data.
     pub fn layout(Shape { rows, cols }: Shape, format: Format) -> Self {
         let (operand, unit) = match format {
-            Format::Plain | Format::Quantised(_) => (Operand::F32, 4),
+            Format::Plain => (Operand::F32, 4),
+            Format::Quantised(grouping) => {
+                let stride = cols.div_ceil(SEGMENT) * (SEGMENT / size_of::<f32>() + SEGMENT / BLOCK);
+                return Self {
+                    stride,
+                    grouping: grouping_code(Some(grouping)),
+                    ..Self::dense(rows, cols, Operand::F32)
+                };
+            }
             Format::Operand(operand) => (operand, DEPTH_UNIT),
         };
         Self { stride: cols.next_multiple_of(unit), ..Self::dense(rows, cols, operand) }
@@ -43,12 +51,31 @@ impl View {
         Self { data, ..self }
     }
 
+    pub fn grouping(self) -> Option<Grouping> {
+        Grouping::ALL.into_iter().find(|&grouping| grouping_code(Some(grouping)) == self.grouping)
+    }
+
+    /// Of all the rows.
+    pub fn segments(self) -> usize {
+        self.rows * self.cols.div_ceil(SEGMENT)
+    }
+
     pub fn row_bytes(self) -> usize {
         self.stride * if self.is_bf16 == 1 { 2 } else { 4 }
     }
 
     pub fn bytes(self) -> usize {
         self.rows * self.row_bytes()
+    }
+}
+
+/// The kernels' `Grouping`.
+pub fn grouping_code(grouping: Option<Grouping>) -> u32 {
+    match grouping {
+        None => 0,
+        Some(Grouping::Rotated) => 1,
+        Some(Grouping::By256) => 2,
+        Some(Grouping::By32) => 3,
     }
 }
 

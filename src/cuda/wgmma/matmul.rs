@@ -8,8 +8,7 @@ use crate::cuda::candidates::Candidate;
 use crate::cuda::driver::{Kernel, narrow};
 use crate::cuda::view::View;
 use crate::cuda::weights::{PANEL, Packed};
-use crate::numerics::Order;
-use crate::ops::Weights;
+use crate::ops::{Storage, Weights};
 
 /// Up to this many rows, a matmul's time is that of reading its weights.
 const FEW_ROWS: usize = 64;
@@ -47,6 +46,24 @@ impl Cuda {
         (self.multiprocessors / cluster_blocks(kernel)).max(1)
     }
 
+    /// Each kind of integer weights has one large tile, which must be a quarter full and busy half of the GPU.
+    fn integer_wgmma(
+        &mut self,
+        storage: Storage,
+        groups: usize,
+        rows: usize,
+        panels: usize,
+    ) -> Result<Option<&'static str>> {
+        let name = match storage {
+            Storage::Int8 if self.candidates.has(Candidate::WgmmaRotated) => "integer_wgmma_rotated_128x256",
+            Storage::Blocks(_) if self.candidates.has(Candidate::WgmmaBlocks) => "integer_wgmma_blocks_64x128",
+            _ => return Ok(None),
+        };
+        let kernel = self.kernel(name)?;
+        let tiles = groups * rows.div_ceil(kernel.rows) * (panels * PANEL).div_ceil(kernel.columns);
+        Ok((4 * rows > kernel.rows && 2 * tiles >= self.multiprocessors).then_some(name))
+    }
+
     /// The best kernel for `rows` rows, or that many for each of `experts`, if a candidate that is on has any.
     pub(in crate::cuda) fn wgmma_matmul(
         &mut self,
@@ -56,8 +73,11 @@ impl Cuda {
     ) -> Result<Option<&'static str>> {
         let &Packed { panels, depth, .. } = weights.data.get();
         // A tensor map can't be empty, and these kernels don't cut a chain for the control.
-        if panels * depth == 0 || self.order.segment != Order::UNCUT {
+        if panels * depth == 0 || self.cuts_chains() {
             return Ok(None);
+        }
+        if weights.storage != Storage::Bf16 {
+            return self.integer_wgmma(weights.storage, experts.unwrap_or(1), rows, panels);
         }
         let mut costs = Vec::new();
         for name in self.wgmma_tiles(experts.is_some(), rows) {

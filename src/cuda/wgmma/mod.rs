@@ -10,7 +10,7 @@ const SLAB: usize = 64;
 /// The elements in 16 bytes.
 const CHUNK: usize = 8;
 
-/// Whether a kernel is one of these, which take tensor maps before their other arguments.
+/// Whether a kernel or a candidate is one of these.
 pub fn is_wgmma(kernel: &str) -> bool {
     kernel.contains("wgmma")
 }

@@ -5,7 +5,6 @@ use half::bf16;
 use super::tensor_map::{Panels, WithMaps};
 use super::{CHUNK, SLAB};
 use crate::Result;
-use crate::cuda::candidates::Candidate;
 use crate::cuda::probe::ProbeArgs;
 use crate::cuda::view::View;
 use crate::cuda::weights::PANEL;
@@ -35,6 +34,9 @@ enum Primitive {
     Transposed,
     Multicast,
     Registers,
+    Bulk,
+    IntegerHalves,
+    IntegerRegisters,
 }
 
 struct Probe {
@@ -76,19 +78,37 @@ fn multiplies(
     };
     let chunk =
         |index| bytemuck::cast(std::array::from_fn::<_, CHUNK, _>(|j| bf16::from_f32(element(index, j)).to_bits()));
-    let accumulators = |index: usize| {
-        let (octet, warp, lane) = (index / WARPGROUP, index % WARPGROUP / WARP, index % WARP);
-        std::array::from_fn(|i| {
-            let (m, n) = (16 * warp + lane / 4 + i / 2 * 8, 8 * octet + lane % 4 * 2 + i % 2);
-            (0..SLAB).fold(0.0, |sum, k| sum + a(m, k) * b((n, k))).to_bits()
-        })
-    };
-    let expected = (0..outputs / 8 * WARPGROUP).map(accumulators).collect();
+    let expected = accumulators(outputs, |m, n| (0..SLAB).fold(0.0, |sum, k| sum + a(m, k) * b((n, k))).to_bits());
     Probe { name, primitive, inputs: (0..5 * CHUNKS).map(chunk).collect(), expected }
 }
 
+/// The warpgroup's accumulators for `outputs` n, of which `sum(m, n)` gives the bits.
+fn accumulators(outputs: usize, sum: impl Fn(usize, usize) -> u32) -> Vec<Chunk> {
+    let of_thread = |index: usize| {
+        let (octet, warp, lane) = (index / WARPGROUP, index % WARPGROUP / WARP, index % WARP);
+        std::array::from_fn(|i| sum(16 * warp + lane / 4 + i / 2 * 8, 8 * octet + lane % 4 * 2 + i % 2))
+    };
+    (0..outputs / 8 * WARPGROUP).map(of_thread).collect()
+}
+
+/// A probe that multiplies 128 bytes of each row, and adds them to `start`. Each of `places` tells where an operand has
+/// a row's chunk.
+fn multiplies_bytes(
+    name: &'static str,
+    primitive: Primitive,
+    (outputs, start): (usize, i32),
+    places: [fn(usize, usize) -> usize; 2],
+) -> Probe {
+    let chunks: Vec<[i8; 16]> =
+        (0..5 * CHUNKS).map(|index| std::array::from_fn(|j| ((16 * index + j).pow(2) % 1021) as i8)).collect();
+    let byte = |operand: usize, row, k: usize| i32::from(chunks[places[operand](row, k / 16)][k % 16]);
+    let expected =
+        accumulators(outputs, |m, n| (0..128).fold(start, |sum, k| sum + byte(0, m, k) * byte(1, n, k)) as u32);
+    Probe { name, primitive, inputs: chunks.into_iter().map(bytemuck::cast).collect(), expected }
+}
+
 /// Each instruction comes after those that its probe needs.
-fn probes() -> [Probe; 11] {
+fn probes() -> [Probe; 14] {
     use Primitive::*;
     // The boxes start at the second slab, and at row 3 or panel 1.
     let from_rows = |index| {
@@ -101,6 +121,10 @@ fn probes() -> [Probe; 11] {
     };
     let in_panels = |outputs: usize| move |index: usize, j| (index % outputs, CHUNK * (index / outputs) + j);
     let in_rows = |index, j| (swizzled(index).0, CHUNK * swizzled(index).1 + j);
+    fn of_rows(row: usize, chunk: usize) -> usize {
+        8 * row + (chunk ^ (row % 8))
+    }
+    let of_halves = |m: usize, chunk: usize| 2 * CHUNKS + m / 8 * 129 + 8 * chunk + m % 8;
     [
         moves("mbarrier", Phases, WARPGROUP, |index| Some((index + 3 * WARP) % WARPGROUP)),
         moves("cp.async.mbarrier.arrive", CopiesArrive, WARPGROUP, |index| Some(index ^ WARP)),
@@ -113,6 +137,9 @@ fn probes() -> [Probe; 11] {
         multiplies("wgmma with a transposed b", Transposed, 64, |index, j| (in_rows(index, j).1, in_rows(index, j).0)),
         moves("a cluster's multicast", Multicast, 2 * CHUNKS, from_panels),
         moves("setmaxnreg and bar.sync", Registers, 2 * WARPGROUP, |index| Some(index ^ WARP)),
+        moves("cp.async.bulk", Bulk, CHUNKS, |index| Some(index + 3)),
+        multiplies_bytes("wgmma.m64n128k32.s8", IntegerHalves, (128, 0), [of_halves, of_rows]),
+        multiplies_bytes("wgmma.m64n64k32.s8", IntegerRegisters, (64, 1), [of_rows, |n, chunk| of_rows(64 + n, chunk)]),
     ]
 }
 
@@ -120,9 +147,7 @@ impl Cuda {
     /// For each instruction, what it got wrong, if anything. A wrong one can hang a GPU, so none runs unless a
     /// candidate that needs them is on.
     pub(in crate::cuda) fn probe_wgmma(&mut self) -> Result<Vec<Option<String>>> {
-        use Candidate::*;
-        let users = [Wgmma128x256, Wgmma256x128, Wgmma256x256, WgmmaFewRows, WgmmaExperts, WgmmaAttention];
-        if !users.into_iter().any(|candidate| self.candidates.has(candidate)) {
+        if !self.candidates.use_wgmma() {
             return Ok(Vec::new());
         }
         probes().into_iter().map(|probe| self.run_probe(probe)).collect()

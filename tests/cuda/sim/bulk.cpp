@@ -73,6 +73,15 @@ void copy_box(uint32_t to, const void* opaque, uint32_t barrier, uint32_t dimens
     }
 }
 
+void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
+    if ((to | bytes | reinterpret_cast<uintptr_t>(from)) % 16 != 0) fault("misaligned access");
+    Map row = {static_cast<const char*>(from)};
+    row.sizes[0] = row.box[0] = bytes / ELEMENT_BYTES;
+    const BoxCopy copy = {row, {}, to, place.rank};
+    copy.write(false);
+    count_copy(barrier, copy.rank, bytes, [copy] { copy.write(true); });
+}
+
 // Plain stores can't be traced to their threads, so any warp's fence counts for the whole block.
 void fence_proxy(void* const*) {
     std::vector<Chunk>& fenced = block(place.rank).fenced;

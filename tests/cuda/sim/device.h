@@ -148,6 +148,12 @@ inline void mma_unsigned(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, u
     sim::collective(~0u, sim::mma_unsigned, &lane);
 }
 
+inline float widen_f16(uint16_t bits) {
+    const uint32_t sign = (bits & 0x8000u) << 16, rest = (bits & 0x7fffu) << 13;
+    const bool is_finite = (bits & 0x7c00) != 0x7c00;
+    return is_finite ? __uint_as_float(sign | rest) * 0x1p112f : __uint_as_float(sign | rest | 0x7f800000);
+}
+
 inline uint32_t pack_bf16(float first, float second) {
     const auto round = [](float x) {
         const uint32_t bits = __float_as_uint(x);

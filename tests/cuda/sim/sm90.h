@@ -19,6 +19,7 @@ void set_registers(uint32_t count, bool grows);
 // bulk.cpp. The copy goes to each of the cluster's first `blocks` blocks, or with 0 to the running block.
 void copy_box(uint32_t to, const void* map, uint32_t barrier, uint32_t dimensions, const int32_t* corner,
               uint32_t blocks);
+void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier);
 void fence_proxy(void* const* lanes);
 
 // wgmma.cpp. Each is a collective of one warp, which computes its 16 rows alone.
@@ -28,6 +29,7 @@ struct Wgmma {
     const uint32_t* a_registers;  // Null if `a` describes it.
     uint64_t a, b;
     bool transposed, adds;
+    bool is_integer = false;  // Then `c` holds the bits of integers.
 };
 void wgmma(void* const* lanes);
 void fence_products(void* const* lanes);

@@ -1,7 +1,8 @@
 // wgmma. Its operands must be in place from its start to its wait, and its results land only at the wait.
 //
 // Descriptors are decoded as CUTLASS's `GmmaDescriptor` and `make_gmma_desc` give them. For one warp, its
-// `CLayout_64xN` and `ALayout_64x16` are those of an mma for each 8 n, so the arithmetic is warp.cpp's.
+// `CLayout_64xN` and `ALayout_64x16` are those of an mma for each 8 n, as is `ALayout_64x32` for bytes, so the
+// arithmetic is warp.cpp's.
 
 #include <algorithm>
 #include <cstring>
@@ -125,14 +126,17 @@ void wgmma(void* const* lanes) {
     const bool is_padding = std::all_of(a, a + WARP, [](const Chunk& chunk) { return chunk == Chunk{}; });
     for (uint32_t octet = 0; octet < first.octets; ++octet) {
         Mma mmas[WARP];
+        IntegerMma integer_mmas[WARP];
         void* mma_lanes[WARP];
         if (load_b(mmas, first, octet) && is_padding) continue;
         for (uint32_t lane = 0; lane < WARP; ++lane) {
             mmas[lane].c = &held.values[4 * (lane * first.octets + octet)];
             mmas[lane].a = a[lane].data();
-            mma_lanes[lane] = mmas + lane;
+            const auto [c, own_a, b] = mmas[lane];
+            integer_mmas[lane] = {reinterpret_cast<int32_t*>(c), own_a, {b[0], b[1]}};
+            mma_lanes[lane] = first.is_integer ? static_cast<void*>(integer_mmas + lane) : mmas + lane;
         }
-        mma(mma_lanes);
+        (first.is_integer ? mma_signed : mma)(mma_lanes);
     }
 }
 

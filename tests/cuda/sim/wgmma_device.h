@@ -20,6 +20,8 @@ inline void arrive(uint32_t barrier) { sim::arrive(barrier, sim::place.rank, 0);
 inline void arrive_in_block(uint32_t barrier, uint32_t rank) { sim::arrive(barrier, rank, 0); }
 inline void arrive_expecting(uint32_t barrier, uint32_t bytes) { sim::arrive(barrier, sim::place.rank, bytes); }
 
+using sim::copy_bulk;
+
 inline void copy_box(uint32_t to, const TensorMap& map, uint32_t barrier, int32_t x, int32_t y) {
     const int32_t corner[] = {x, y, 0};
     sim::copy_box(to, &map, barrier, 2, corner, 0);
@@ -58,6 +60,7 @@ void wait_products() {
 
 inline void pin(float&) {}
 inline void pin(uint32_t&) {}
+inline void pin(int32_t&) {}
 
 template <uint32_t OCTETS>
 void wgmma(float (&c)[OCTETS][4], uint64_t a, uint64_t b, bool adds) {
@@ -67,5 +70,15 @@ void wgmma(float (&c)[OCTETS][4], uint64_t a, uint64_t b, bool adds) {
 
 inline void wgmma_transposed(float (&c)[8][4], const uint32_t (&a)[4], uint64_t b, bool adds) {
     sim::Wgmma lane = {c[0], 8, a, 0, b, true, adds};
+    sim::collective(~0u, sim::wgmma, &lane);
+}
+
+inline void wgmma(int32_t (&c)[16][4], uint64_t a, uint64_t b, bool adds) {
+    sim::Wgmma lane = {reinterpret_cast<float*>(c), 16, nullptr, a, b, false, adds, true};
+    sim::collective(~0u, sim::wgmma, &lane);
+}
+
+inline void wgmma(int32_t (&c)[8][4], const uint32_t (&a)[4], uint64_t b) {
+    sim::Wgmma lane = {reinterpret_cast<float*>(c), 8, a, 0, b, false, true, true};
     sim::collective(~0u, sim::wgmma, &lane);
 }

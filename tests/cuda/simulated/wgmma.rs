@@ -58,7 +58,7 @@ fn every_wgmma_kernel_equals_the_reference_with_threads_shuffled() {
 #[ignore = "uses the simulator"]
 fn the_new_instructions_are_probed_only_for_a_candidate() {
     let probes = |candidates| json(&mut doctor(candidates, "--op ptx"))[0]["back_ends"][0]["cases"].as_u64().unwrap();
-    assert_eq!(probes("wgmma-attention") - probes(""), 11);
+    assert_eq!(probes("wgmma-attention") - probes(""), 14);
 }
 
 #[test]
