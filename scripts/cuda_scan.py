@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,7 @@ FORBIDDEN_SASS = {
 
 WIDE_LOAD, ASYNC_COPY, MMA = r"LDG\.E\S*\.128", r"LDGSTS\S*\.128", r"HMMA\.16816\.F32\.BF16"
 WGMMA, BULK_COPY, BARRIER_WAIT = r"HGMMA\.64x\d+x16\.F32\.BF16", r"UTMALDG\.", r"SYNCS\.PHASECHK\S*\.TRYWAIT"
+INTEGER_MMA, INTEGER_WGMMA = r"IMMA\.16832\.S8\.S8", r"IGMMA\.64x\d+x32\.S8\.S8"
 # Kernels by name, and what each must hold.
 REQUIRED_SASS = {
     # Where ptxas serialises wgmmas, it waits for each, and no wait leaves a group running.
@@ -38,10 +40,14 @@ REQUIRED_SASS = {
     r"matmul_wgmma_256x.*": [BULK_COPY + r"3D\.MULTICAST", "UCGABAR_WAIT"],
     r"experts_wgmma.*": [ASYNC_COPY, r"ARRIVES\.LDGSTSBAR"],
     r"prefill_wgmma.*": [WGMMA, WGMMA + r".*\.tnspB", BULK_COPY + "2D", BARRIER_WAIT, "USETMAXREG"],
+    r"integer_wgmma.*": [INTEGER_WGMMA, "UBLKCP", ASYNC_COPY, BARRIER_WAIT, "USETMAXREG", r"STG\.E\.128"],
+    r"matmul_imma.*": [INTEGER_MMA, r"STG\.E\.128"],
+    r"matmul_imma_(rotated|blocks).*": [r"LDSM\.16\.M88\.4", ASYNC_COPY],
+    r"matmul_imma_8x16|matmul_mxfp4_[14]|matmul_mma_mxfp4.*": [r"CCTL\.E\.PF2"],
     r"matmul_mma.*": [MMA, r"LDSM\.16\.M88\.4", ASYNC_COPY, r"STG\.E\.128"],
     r"(prefill|decode)_mma.*": [MMA, r"LDSM\.16\.M88\.4", r"LDSM\.16\.MT88\.4", ASYNC_COPY, "SHFL"],
-    r"matmul_(bf16|f32)_.*": [WIDE_LOAD, "FFMA", r"LDS\.128", r"STG\.E\.128"],
     r"(prefill|decode|attend_long)_(bf16|f32)": [ASYNC_COPY, r"LDS\.128", "FFMA", "SHFL"],
+    r"matmul_(bf16|f32|mxfp4)_.*": [WIDE_LOAD, "FFMA", r"LDS\.128", r"STG\.E\.128"],
     r"sum_.*|best_of_parts|.*_norm|sample|route": [WIDE_LOAD, "SHFL"],
     r"softmax|activate|copy_rows|embed|mix_experts": [WIDE_LOAD, r"STG\.E\.128"],
 }
@@ -90,7 +96,9 @@ def wgmma_problems(module: Module, kernels: dict[str, str]) -> Iterator[str]:
     registers, ptx = module.registers(), module.ptx(HOPPER)
     for name, code in kernels.items():
         # `gsb0` marks the last wgmma before a wait.
-        if (wgmmas := re.findall(WGMMA + ".*", code)) and all("gsb0" in line for line in wgmmas):
+        # Sums of blocks are scaled after every wgmma, so that kernel is meant to wait.
+        wgmmas = [] if "wgmma_blocks" in name else re.findall(r"[HI]GMMA\..*", code)
+        if wgmmas and all("gsb0" in line for line in wgmmas):
             yield f"{name} waits for each wgmma before it starts the next"
         if "MULTICAST" in code and ".reqnctapercluster 2" not in ptx[name]:
             yield f"{name} multicasts, but doesn't run in clusters"
@@ -109,8 +117,9 @@ def problems(module: Module) -> Iterator[str]:
         if len(kernels) == 1:
             yield f"there is no PTX for {target}"
         yield from forbidden(FORBIDDEN_PTX, f"{target} PTX", kernels)
-    for target in TARGETS:
-        kernels = module.sass(target)
+    with ThreadPoolExecutor() as pool:
+        listings = list(pool.map(module.sass, TARGETS))
+    for target, kernels in zip(TARGETS, listings, strict=True):
         if len(kernels) == 1:
             yield f"there is no machine code for {target}"
         yield from forbidden(FORBIDDEN_SASS, target, kernels)

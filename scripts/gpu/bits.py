@@ -73,13 +73,17 @@ class Bits:
     def tiny_models(self) -> str:
         models = [
             (str(config.parent), setup)
-            for config in sorted(TINY_MODELS.glob("*/config.json"))[: 2 if self.machine.small else None]
+            for config in sorted(TINY_MODELS.glob("*/config.json"))[: 1 if self.machine.small else None]
             for setup in self.setups()
-            if setup.profile == "portable" or "bfloat16" in config.read_text()
+            if setup.profile in ("portable", "int8") or "bfloat16" in config.read_text()
         ]
         if not models:
             raise Skipped(f"there is no model in {TINY_MODELS}")
         return self.receipts(models, 70)
+
+    def block_types(self) -> str:
+        setup = self.machine.setup("int8")
+        return self.receipts([(f"{self.sizes.small_model}:{name}", setup) for name in self.sizes.block_types], 8)
 
     def trained(self) -> str:
         if not (self.trained_model / "config.json").is_file():

@@ -81,7 +81,9 @@ class Candidates:
     def try_all(self) -> str:
         machine = self.machine
         wanted = [c for c in machine.candidates if c.name in machine.chosen or not machine.chosen]
-        # If time runs out, the tensor cores' profile has had its turn.
+        if machine.small:
+            wanted = list({c.name: c for c in reversed(wanted)}.values())
+        # If time runs out, the tensor cores' profiles have had their turn.
         for profile in sorted(machine.profiles, key=lambda profile: profile == "portable"):
             tried = [c for c in wanted if c.profile == profile]
             trials = [self.attempt(Setup(profile, (c.name,)), c.work) for c in tried]
@@ -113,7 +115,7 @@ class Candidates:
     def check(self, setup: Setup, work: tuple[str, ...]) -> None:
         with self.machine.limit(CHECK_SECONDS):
             # Each instruction comes first and alone, so that a failure names it.
-            for flags in ["--quick"] if self.machine.small else ["--op ptx", ""]:
+            for flags in ["--quick --op ptx,rope"] if self.machine.small else ["--op ptx", ""]:
                 self.bits.doctor_in(setup, flags)
             # `doctor` runs one op at a time, and so can't see what goes wrong between ops or steps.
             if set(ENGINE) & set(work):

@@ -14,6 +14,7 @@ from .sizes import Job, Sizes
 from .timings import Run, Timings
 
 WITH_RECEIPTS, WITHOUT_RECEIPTS = "generate, with receipts", "generate, without receipts"
+IN_INT8 = "generate, in int8"
 STOCK, INVARIANT, COMPILED = "transformers", "transformers, batch_invariant", "transformers, compiled"
 # Guesses are worth their rows while a step costs no more than this many steps of one row.
 MOST_STEP_COST = 1.1
@@ -39,7 +40,8 @@ class Jobs:
     sizes: Sizes
     timings: Timings
     results: list[Result] = field(default_factory=list)
-    digests: dict[Job, list[str]] = field(default_factory=dict)
+    # Of each job, in int8 or not.
+    digests: dict[tuple[Job, bool], list[str]] = field(default_factory=dict)
 
     @property
     def setup(self) -> Setup:
@@ -52,21 +54,21 @@ class Jobs:
             if [len(receipt["token_ids"]) for receipt in receipts] != [job.tokens] * job.requests:
                 raise Failed(f"{result.way} did not make {job.requests} outputs of {job.tokens} tokens")
             digests = [receipt["digest"] for receipt in receipts]
-            if self.digests.setdefault(job, digests) != digests:
+            if self.digests.setdefault((job, result.way == IN_INT8), digests) != digests:
                 raise Failed(f"{result.way} gave other digests than an earlier run of {job}")
         self.results.append(result)
         return result.seconds
 
     def generate(self, job: Job, way: str = WITH_RECEIPTS, flags: str = "") -> float:
-        has_receipts = way != WITHOUT_RECEIPTS
+        has_receipts, setup = way != WITHOUT_RECEIPTS, self.machine.setup("int8") if way == IN_INT8 else self.setup
         words = f"generate --prompts - --max-tokens {job.tokens} --ignore-eos {flags} {'--json' * has_receipts}"
-        command = self.machine.command(self.setup, words, "--model", job.model)
+        command = self.machine.command(setup, words, "--model", job.model)
         with tempfile.TemporaryFile("w+") as prompts:
             prompts.writelines(json.dumps({"token_ids": ids}) + "\n" for ids in job.prompts())
             prompts.seek(0)
             pipes = {"stdin": prompts, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
             launched = time.perf_counter()
-            with self.machine.start(command, self.setup, **pipes) as child:
+            with self.machine.start(command, setup, **pipes) as child:
                 assert child.stdout
                 lines = [(time.perf_counter(), line) for line in child.stdout]
                 if child.wait():
@@ -79,6 +81,9 @@ class Jobs:
     def time_generate(self) -> str:
         with_them, without = (self.generate(self.sizes.long_job, way) for way in (WITH_RECEIPTS, WITHOUT_RECEIPTS))
         return f"{with_them:.1f} s with receipts, {without:.1f} s without"
+
+    def time_int8(self) -> str:
+        return f"{self.generate(self.sizes.long_job, IN_INT8):.1f} s with receipts"
 
     def time_trained(self, model: str) -> str:
         return f"a job took {self.generate(replace(self.sizes.long_job, model=model)):.1f} s"

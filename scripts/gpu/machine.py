@@ -71,8 +71,12 @@ class Machine:
 
     @property
     def fastest(self) -> str:
-        """The profile of the GPU's tensor cores, if it has one."""
-        return next((profile for profile in self.profiles if profile != "portable"), "portable")
+        """The profile of the GPU's bf16 tensor cores, if it has one."""
+        return next((profile for profile in self.float_profiles if profile != "portable"), "portable")
+
+    @property
+    def float_profiles(self) -> list[str]:
+        return [profile for profile in self.profiles if profile != "int8"]
 
     def setup(self, profile: str) -> Setup:
         return Setup(profile, tuple(c.name for c in self.candidates if c.profile == profile and c.name in self.chosen))

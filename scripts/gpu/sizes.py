@@ -41,6 +41,10 @@ class Sizes:
     small_model: str
     dense_model: str
     mixture_model: str
+    # A model with recurrent layers, and how many matmuls of each shape one row of its prefill takes.
+    hybrid_model: str
+    hybrid_matmuls: dict[str, int]
+    block_types: list[str]
     decode_steps: int
     milliseconds: int
     long_job: Job
@@ -50,6 +54,11 @@ class Sizes:
     transformers_job: Job
     # The shape of that job's model, as a configuration of transformers.
     transformers_config: dict[str, Any]
+
+    @property
+    def blocks_model(self) -> str:
+        """The dense model, in the types of a GGUF."""
+        return f"{self.dense_model}:Q4_K_M"
 
 
 def qwen3(layers: int, hidden: int, intermediate: int, heads: tuple[int, int, int], vocabulary: int) -> dict[str, Any]:
@@ -72,6 +81,13 @@ FULL = Sizes(
     small_model="random:qwen3-0.6b",
     dense_model="random:qwen3-8b",
     mixture_model="random:qwen3-30b-a3b-cut",
+    hybrid_model="random:qwen3.5-9b",
+    # The inputs of 24 recurrent and 8 attention layers. The last layer's other matmuls take only the last row.
+    hybrid_matmuls={"12352x4096": 24, "10240x4096": 8, "4096x4096": 31, "24576x4096": 31, "4096x12288": 31},
+    block_types=[
+        *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4"),
+        *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q4_K_M"),
+    ],
     decode_steps=32,
     milliseconds=20,
     long_job=Job("random:qwen3-8b", 256, 1024, 1024),
@@ -97,6 +113,9 @@ SMALL = Sizes(
     small_model="random:tiny",
     dense_model="random:tiny",
     mixture_model=str(TINY_MODELS / "qwen3_moe"),
+    hybrid_model="random:tiny",
+    hybrid_matmuls={"256x128": 2, "128x384": 1},
+    block_types=["Q4_K_M"],
     decode_steps=1,
     milliseconds=1,
     long_job=Job("random:tiny", 3, 5, 3),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from .jobs import COMPILED, INVARIANT, STOCK, WITH_RECEIPTS, WITHOUT_RECEIPTS, Result
+from .jobs import COMPILED, IN_INT8, INVARIANT, STOCK, WITH_RECEIPTS, WITHOUT_RECEIPTS, Result
 from .sizes import Job, Sizes
 from .timings import Timing
 
@@ -42,7 +42,8 @@ def peer_speedups(timings: list[Timing], peers: tuple[str, ...]) -> list[tuple[T
 def judge_timings(timings: list[Timing], sizes: Sizes, fastest: str, peers_gbytes_per_s: float) -> list[Target]:
     """Bandwidth is the best that a copy or a sum reached, and the arithmetic ceiling the best of any matmul."""
     bandwidth = max([peers_gbytes_per_s, *(timing.ceiling_gbytes_per_s for timing in timings)])
-    peak = max((t.gflops * max(1, 1 / speedup) for t, speedup in peer_speedups(timings, CUBLAS)), default=None)
+    in_floats = peer_speedups([timing for timing in timings if timing.setup.profile != "int8"], CUBLAS)
+    peak = max((timing.gflops * max(1, 1 / speedup) for timing, speedup in in_floats), default=None)
 
     def rows(kernel: str, profile: str, batches: Iterable[int], model: str = "") -> list[Timing]:
         wanted = kernel, profile, model
@@ -86,6 +87,12 @@ def judge_timings(timings: list[Timing], sizes: Sizes, fastest: str, peers_gbyte
         share("Qwen3-8B's shape, batch 1", 90, rows("decode", fastest, [1], sizes.dense_model)),
         of_nearer_ceiling("prefill", sizes.many_rows[-1]),
         of_nearer_ceiling("decode", sizes.few_rows[-1]),
+        speedup("int8 matmul, 1 to 64 rows, against cuBLAS in bf16", 1.6, rows("matmul", "int8", sizes.few_rows)),
+        speedup(
+            "int8 matmul, 1,024 rows or more, against cuBLAS in bf16", 1.4, rows("matmul", "int8", sizes.many_rows)
+        ),
+        share("int8 Qwen3-8B's shape, batch 1", 80, rows("decode", "int8", [1], sizes.dense_model)),
+        share("Q4_K_M Qwen3-8B's shape, batch 1", 70, rows("decode", "int8", [1], sizes.blocks_model)),
         share("portable matmul, 1 row", 90, rows("matmul", "portable", [1])),
         share("portable matmul, 8 rows", 80, rows("matmul", "portable", [8])),
         speedup("portable matmul, many rows, against cuBLAS in f32", 0.8, portable_many, ("linear_f32",)),
@@ -95,6 +102,10 @@ def judge_timings(timings: list[Timing], sizes: Sizes, fastest: str, peers_gbyte
         share("large RMSNorm", 85, [timing for timing in large if timing.kernel == "rmsnorm"]),
         Target("sum and RMSNorm at decode sizes, slowest", 3, " µs", slowest_small, at_most=True),
     ]
+
+
+def judge_hybrid(cost: float | None) -> Target:
+    return Target("Qwen3.5's prefill, against its matmuls alone", 1.3, "x", cost, at_most=True)
 
 
 def judge_jobs(results: list[Result], sizes: Sizes) -> list[Target]:
@@ -107,6 +118,7 @@ def judge_jobs(results: list[Result], sizes: Sizes) -> list[Target]:
     receipts = ratio(long, WITH_RECEIPTS, WITHOUT_RECEIPTS)
     return [
         Target(f"{long}, on an H200", 28, " s", seconds.get((long, WITH_RECEIPTS)), at_most=True),
+        Target(f"{long}, in int8, on an H200", 18, " s", seconds.get((long, IN_INT8)), at_most=True),
         Target("the cost of receipts", 3, "%", None if receipts is None else 100 * (receipts - 1), at_most=True),
         Target("generate, against transformers, compiled", 1, "x", ratio(short, COMPILED, WITH_RECEIPTS)),
         Target("transformers under batch_invariant, against stock", 0.9, "x", ratio(short, STOCK, INVARIANT)),

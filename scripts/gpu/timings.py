@@ -40,7 +40,7 @@ class Timing:
 
     @staticmethod
     def of(row: dict[str, Any], report: dict[str, Any], setup: Setup, run: Run) -> "Timing":
-        sizes = [int(size) for size in re.findall(r"\d+", row["shape"].removesuffix("bf16"))]
+        sizes = [int(size) for size in re.findall(r"\d+", re.sub(r" (bf16|int8)$", "", row["shape"]))]
         rates = row["seconds"], row["gflops"], row["gbytes_per_s"], report["ceilings"]["gbytes_per_s"]
         cublas = row["cublas"]
         if cublas and not (cublas["error_against_f64"] is not None and cublas["error_against_f64"] < MOST_ERROR):
@@ -58,13 +58,17 @@ class Timings:
     # Those that the targets are judged by.
     judged: list[Timing] = field(default_factory=list)
     peers: dict[str, Any] = field(default_factory=dict)
+    # The time of the hybrid model's prefill, over that of its matmuls.
+    hybrid_cost: float | None = None
 
     def runs(self, profile: str, work: tuple[str, ...]) -> list[Run]:
-        """The runs that time some of `work`. The fastest profile gets more of them."""
+        """The runs that time some of `work`. The profiles of the tensor cores get more of them."""
         sizes, is_fastest = self.sizes, profile == self.machine.fastest
         few, most = sizes.few_rows[-1], sizes.many_rows[-1]
         shapes = sizes.small_matmuls * is_fastest + sizes.large_matmuls
-        rows = sizes.few_rows + (sizes.middling_rows + sizes.many_rows if is_fastest else [most])
+        rows = sizes.few_rows + (
+            [most] if profile == "portable" and not is_fastest else sizes.middling_rows + sizes.many_rows
+        )
         steps = f"--max-tokens {sizes.decode_steps} --prompt-tokens {few} --batch 1,{few}"
         runs = [
             Run("matmul", " ".join(f"--shape {shape}" for shape in shapes) + f" --batch {','.join(map(str, rows))}"),
@@ -77,6 +81,9 @@ class Timings:
             ]
             runs += [Run("prefill", f"--batch {most}", model) for model in (sizes.dense_model, sizes.mixture_model)]
             runs += [Run("decode", steps, sizes.mixture_model), Run("sampler", f"--batch 1,{few}", sizes.dense_model)]
+        if profile == "int8":
+            runs += [Run("prefill", f"--batch {most}", model) for model in (sizes.blocks_model, sizes.dense_model)]
+            runs.append(Run("decode", steps, sizes.blocks_model))
         if profile == "portable":
             runs.append(Run("reduction rmsnorm", f"--cols {sizes.hidden} --batch 1,8,{sizes.rows_of_a_large_tensor}"))
             runs.append(Run("reduction", f"--cols {sizes.hidden * sizes.rows_of_a_large_tensor} --batch 1"))
@@ -91,9 +98,9 @@ class Timings:
             self.done[setup, run] = [Timing.of(row, report, setup, run) for row in report["rows"]]
         return self.done[setup, run]
 
-    def time(self, work: tuple[str, ...]) -> str:
+    def time(self, work: tuple[str, ...], profiles: list[str]) -> str:
         before = len(self.judged)
-        for profile in sorted(self.machine.profiles, key=lambda profile: profile == "portable"):
+        for profile in sorted(profiles, key=lambda profile: profile == "portable"):
             for run in self.runs(profile, work):
                 self.judged += self.bench(self.machine.setup(profile), run)
         timed = self.judged[before:]
@@ -102,6 +109,20 @@ class Timings:
             return words
         moved = max((timing.cublas_ulps["most"] for timing in timed if timing.cublas_ulps), default=None)
         return f"{words}; " + ("cuBLAS was not found" if moved is None else f"cuBLAS's moved by up to {moved} ULPs")
+
+    def time_hybrid(self) -> str:
+        """Prefill, and each of its matmuls alone."""
+        sizes, setup = self.sizes, self.machine.setup(self.machine.fastest)
+        batch = f"--batch {sizes.many_rows[-1]}"
+        (prefill,) = self.bench(setup, Run("prefill", batch, sizes.hybrid_model))
+        matmuls = self.bench(
+            setup, Run("matmul", " ".join(f"--shape {shape}" for shape in sizes.hybrid_matmuls) + f" {batch}")
+        )
+        counts = sizes.hybrid_matmuls.values()
+        self.hybrid_cost = prefill.seconds / sum(
+            count * matmul.seconds for count, matmul in zip(counts, matmuls, strict=True)
+        )
+        return f"prefill took {self.hybrid_cost:.2f} times as long as its matmuls"
 
     def time_peers(self) -> str:
         self.machine.require_torch("triton")

@@ -19,6 +19,7 @@ extern "C" __global__ void float_atomic(float* x) { atomicAdd(x, x[1]); }
 // scan: contractible (sm_90a PTX) has arithmetic that may be contracted
 extern "C" __global__ void contractible(float* x) { asm("mul.f32 %0, %0, %0;" : "+f"(*x)); }
 
+#ifndef NO_SPILLS
 // With at most 40 registers a thread, this also fails the build that has spills as errors.
 // scan: spills (sm_120) has local memory
 extern "C" __global__ void __launch_bounds__(768, 2) spills(volatile float* x) {
@@ -28,6 +29,7 @@ extern "C" __global__ void __launch_bounds__(768, 2) spills(volatile float* x) {
 #pragma unroll
     for (int i = 0; i < 100; ++i) x[i] = held[99 - i];
 }
+#endif
 
 // scan: copy_rows (sm_80) lacks LDG
 // scan: copy_rows (sm_90a) touches global memory before its wait
@@ -35,6 +37,9 @@ extern "C" __global__ void copy_rows(float* x) { x[threadIdx.x] = x[threadIdx.x 
 
 // scan: matmul_mma_scalar (sm_90a) lacks HMMA
 extern "C" __global__ void matmul_mma_scalar(float* x) { *x = __fmaf_rn(x[0], x[1], x[2]); }
+
+// scan: matmul_imma_scalar (sm_100) lacks IMMA
+extern "C" __global__ void matmul_imma_scalar(int* x) { *x = __dp4a(x[0], x[1], x[2]); }
 
 // scan: portable_mma (sm_90a) uses tensor cores in the portable profile
 extern "C" __global__ void portable_mma(float* c, unsigned a) {

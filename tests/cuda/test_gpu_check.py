@@ -10,7 +10,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
 from gpu import candidates
 from gpu.bits import Bits
-from gpu.jobs import WITH_RECEIPTS, WITHOUT_RECEIPTS, Jobs, Result
+from gpu.jobs import IN_INT8, WITH_RECEIPTS, WITHOUT_RECEIPTS, Jobs, Result
 from gpu.machine import Candidate, Failed, Machine, Setup, Skipped
 from gpu.sizes import FULL, Job
 from gpu.targets import judge_jobs, judge_timings
@@ -101,4 +101,27 @@ def test_targets_are_judged_against_the_faster_cublas_and_its_best_rate():
         "Qwen3-30B-A3B's layers, prefill of 4096 rows, of the nearer ceiling": ["60%", "missed"],
         "random:qwen3-8b, 256 x (1024 + 1024), on an H200": ["26 s", "met"],
         "the cost of receipts": ["4%", "missed"],
+    }
+
+
+def test_int8_has_targets_of_its_own_and_does_not_raise_the_ceiling_of_bf16():
+    def timing(kernel, profile, batch, gflops, model="", **peers):
+        return Timing(kernel, Setup(profile), model, [8, 8], batch, 1, gflops, 75, 100, peers, None)
+
+    timings = [
+        timing("matmul", "hopper", 256, 100, cublas=1),
+        timing("prefill", "hopper", 4096, 90, FULL.mixture_model),
+        timing("matmul", "int8", 64, 10, cublas=1.5),
+        timing("matmul", "int8", 4096, 150, cublas=1.5),
+        *(timing("decode", "int8", 1, 1, model) for model in (FULL.dense_model, FULL.blocks_model)),
+    ]
+    targets = judge_timings(timings, FULL, "hopper", 0) + judge_jobs([Result(FULL.long_job, IN_INT8, 17, 1)], FULL)
+    assert {target.name: target.cells()[2:] for target in targets if target.figure is not None} == {
+        "matmul, 65 to 1,023 rows, against cuBLAS": ["1x", "met"],
+        "Qwen3-30B-A3B's layers, prefill of 4096 rows, of the nearer ceiling": ["90%", "met"],
+        "int8 matmul, 1 to 64 rows, against cuBLAS in bf16": ["1.5x", "missed"],
+        "int8 matmul, 1,024 rows or more, against cuBLAS in bf16": ["1.5x", "met"],
+        "int8 Qwen3-8B's shape, batch 1, of bandwidth": ["75%", "missed"],
+        "Q4_K_M Qwen3-8B's shape, batch 1, of bandwidth": ["75%", "met"],
+        "random:qwen3-8b, 256 x (1024 + 1024), in int8, on an H200": ["17 s", "met"],
     }

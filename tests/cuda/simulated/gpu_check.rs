@@ -1,5 +1,6 @@
 //! `scripts/gpu-check` on the simulator.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::Value;
@@ -31,6 +32,7 @@ fn gpu_check_runs_every_stage_that_needs_no_hardware_and_tries_every_candidate()
 
     let listed = text(&exits(&mut simulated("doctor --device cuda --list-candidates"), 0).stdout);
     let trials = report["candidates"].as_array().unwrap();
-    assert_eq!(trials.len(), listed.lines().count());
+    let tried: BTreeSet<&str> = trials.iter().map(|trial| trial["setup"]["candidates"][0].as_str().unwrap()).collect();
+    assert_eq!(tried, listed.lines().map(|line| line.split(' ').next().unwrap()).collect());
     assert!(trials.iter().all(|trial| !trial["speedups"].as_object().unwrap().is_empty()), "{trials:?}");
 }
