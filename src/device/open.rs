@@ -188,7 +188,14 @@ impl UncheckedGpu {
     fn with_the_arithmetic(mut self) -> Result<Self> {
         let numerics = self.device.numerics;
         let (edges, _) = cases::edges_and_rest(numerics);
-        cases::check_quick_cases(edges, &mut self.device, Some(&mut self.largest_tiles)).map_err(|error| {
+        // Integer sums have no edges, so their instructions are tried alone.
+        let probed = self.device.gpu.filter(|_| numerics == Numerics::Int8);
+        let probes = probed.map(|ordinal| Self::probe(ordinal, numerics)).transpose()?.unwrap_or_default();
+        let checked = match probes.into_iter().flatten().next() {
+            Some(wrong) => Err(Error::Device(wrong)),
+            None => cases::check_quick_cases(edges, &mut self.device, Some(&mut self.largest_tiles)),
+        };
+        checked.map_err(|error| {
             Error::Device(format!(
                 "the GPU's tensor cores don't compute the {numerics} profile, \
                  so use --numerics portable, or --device cpu to replay it: {error}"

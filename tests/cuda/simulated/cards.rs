@@ -16,11 +16,11 @@ fn on(gpu: &str, words: &str) -> Command {
 
 #[test]
 #[ignore = "uses the simulator"]
-fn the_gpu_with_the_least_shared_memory_equals_the_reference_in_portable_and_ampere() {
+fn the_gpu_with_the_least_shared_memory_equals_the_reference_in_each_of_its_profiles() {
     let mut doctor = on("ada", "doctor --device cuda --op matmul,experts,attend,read_out,tensor_core");
     let report = json(doctor.env("CUDA_SIM_SCHEDULE", "shuffled")).remove(0);
-    let [portable, hopper, ampere] = &report["back_ends"].as_array().unwrap()[..] else { panic!("{report}") };
-    assert!([portable, ampere].iter().all(|ran| ran["cases"].as_u64().unwrap() > 100), "{report}");
+    let [portable, hopper, ampere, int8] = &report["back_ends"].as_array().unwrap()[..] else { panic!("{report}") };
+    assert!([portable, ampere, int8].iter().all(|ran| ran["cases"].as_u64().unwrap() > 100), "{report}");
     assert!(hopper["unavailable"].as_str().unwrap().contains("use --numerics ampere"), "{hopper}");
 }
 

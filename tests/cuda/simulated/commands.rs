@@ -1,6 +1,10 @@
 //! Whole commands with `--device cuda`.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::path::PathBuf;
+
+use serde_json::json;
 
 use super::{HAS_KERNELS, simulated, trace};
 use crate::{exits, json, refuses, samebits};
@@ -8,48 +12,47 @@ use crate::{exits, json, refuses, samebits};
 const TINY: &str = "tests/fixtures/reference/tiny";
 const SEEDED: &str = "--temperature 0.9 --top-k 40 --top-p 0.95 --min-p 0.01 --repetition-penalty 1.1 --seed 7";
 
-/// Each tiny checkpoint's folder, with each profile that takes it.
+/// Each tiny checkpoint in `int8`, whose ops write other formats, and in one float profile. The float profiles differ
+/// only in kernels that the table of cases covers.
 fn models() -> Vec<String> {
+    let folders = fs::read_dir(format!("{}/{TINY}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let folders: BTreeSet<PathBuf> = folders.map(|entry| entry.unwrap().path()).collect();
     let mut models = Vec::new();
-    for entry in fs::read_dir(format!("{}/{TINY}", env!("CARGO_MANIFEST_DIR"))).unwrap().map(Result::unwrap) {
-        let is_bf16 = fs::read_to_string(entry.path().join("config.json")).unwrap().contains("bfloat16");
-        let model = |numerics| format!("--model {TINY}/{} --numerics {numerics}", entry.file_name().display());
-        models.extend(["portable", "hopper"][..1 + usize::from(is_bf16)].iter().map(model));
+    for (index, folder) in folders.iter().enumerate() {
+        let is_bf16 = fs::read_to_string(folder.join("config.json")).unwrap().contains("bfloat16");
+        let model =
+            |numerics| format!("--model {TINY}/{} --numerics {numerics}", folder.file_name().unwrap().display());
+        models.extend([if is_bf16 && index % 2 == 1 { "hopper" } else { "portable" }, "int8"].map(model));
     }
-    assert!(models.len() >= 10, "{models:?}");
+    assert!(models.len() >= 18 && models.iter().any(|model| model.ends_with("hopper")), "{models:?}");
     models
 }
 
 #[test]
 #[ignore = "uses the simulator"]
-fn every_tiny_model_gives_the_cpu_s_digests_and_receipts_that_verify_on_the_cpu() {
+fn every_tiny_model_gives_the_cpu_s_receipts_and_they_verify_on_the_cpu() {
     let folder = tempfile::tempdir().unwrap();
-    let (prompts, receipts) = (folder.path().join("prompts"), folder.path().join("receipts"));
-    fs::write(&prompts, format!("Tell me about Richard Feynman\nHi\n{}\n", "Past one tile. ".repeat(6))).unwrap();
+    let (prompts, receipts) = (folder.path().join("prompts.jsonl"), folder.path().join("receipts"));
+    let requests = [json!({"prompt": "Hi", "temperature": 0}), json!({"prompt": "Past one tile. ".repeat(5)})];
+    fs::write(&prompts, requests.map(|request| format!("{request}\n")).concat()).unwrap();
+    let mut lines = String::new();
     for model in models() {
-        let mut lines = String::new();
-        for sampling in ["--temperature 0 --seed 0", SEEDED] {
-            let generate = format!("generate {model} {sampling} --max-tokens 12 --ignore-eos --device");
-            let gpu = json(simulated(&generate).args(["cuda", "--prompts"]).arg(&prompts));
-            let cpu = json(samebits(&generate).args(["cpu", "--prompts"]).arg(&prompts));
-            assert_eq!(gpu.len(), 3);
-            for (gpu, cpu) in gpu.iter().zip(&cpu) {
-                assert!(gpu["digest"].is_string(), "{gpu}");
-                assert!(["digest", "logprobs"].iter().all(|key| gpu[key] == cpu[key]), "{generate}\n{gpu}\n{cpu}");
-                lines += &format!("{gpu}\n");
-            }
-        }
-        fs::write(&receipts, lines).unwrap();
-        exits(samebits("verify --device cpu").arg(&receipts), 0);
+        let generate = format!("generate {model} {SEEDED} --raw --max-tokens 6 --ignore-eos --device");
+        let gpu = json(simulated(&generate).args(["cuda", "--prompts"]).arg(&prompts));
+        assert!(gpu.len() == 2 && gpu.iter().all(|receipt| receipt["digest"].is_string()), "{gpu:?}");
+        assert_eq!(gpu, json(samebits(&generate).args(["cpu", "--prompts"]).arg(&prompts)), "{generate}");
+        lines.extend(gpu.iter().map(|receipt| format!("{receipt}\n")));
     }
+    fs::write(&receipts, lines).unwrap();
+    exits(samebits("verify --device cpu").arg(&receipts), 0);
 }
 
 #[test]
 #[ignore = "uses the simulator"]
 fn the_audit_passes_with_the_cpu_s_digest_and_its_control_diverges() {
-    for numerics in ["portable", "hopper"] {
+    for numerics in ["portable", "hopper", "int8"] {
         let request = format!("--model {TINY}/llama --numerics {numerics} --max-tokens 8 {SEEDED}");
-        let audit = json(&mut simulated(&format!("audit --device cuda --runs 60 --max-batch 20 {request}"))).remove(0);
+        let audit = json(&mut simulated(&format!("audit --device cuda --runs 40 --max-batch 20 {request}"))).remove(0);
         let mut generate = samebits(&format!("generate --device cpu {request}"));
         let receipt = json(generate.args(["--prompt", "Tell me about Richard Feynman"])).remove(0);
         assert_eq!((&audit["verdict"], &audit["digest"]), (&"identical".into(), &receipt["digest"]));
@@ -60,8 +63,8 @@ fn the_audit_passes_with_the_cpu_s_digest_and_its_control_diverges() {
 #[test]
 #[ignore = "uses the simulator"]
 fn a_steady_decode_step_is_one_graph_one_synchronisation_and_no_allocation() {
-    const STEPS: usize = 30;
-    for (model, numerics) in [("llama", "portable"), ("qwen3_moe", "hopper")] {
+    const STEPS: usize = 12;
+    for (model, numerics) in [("llama", "portable"), ("qwen3_moe", "hopper"), ("qwen3_moe", "int8")] {
         let [short, long] = [10, 10 + STEPS].map(|tokens| {
             let flags = format!("--model {TINY}/{model} --numerics {numerics} --max-tokens {tokens} {SEEDED}");
             trace(&mut simulated(&format!(

@@ -5,8 +5,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::simulated;
-use crate::{exits, refuses, text};
+use super::{SIMULATOR, simulated};
+use crate::{command, exits, refuses, text};
 
 pub const DIVERGED: i32 = 1;
 pub const FAULTED: i32 = 70;
@@ -22,7 +22,7 @@ impl Planted {
         Self(folder)
     }
 
-    fn new(file: &str, right: &str, wrong: &str) -> Self {
+    pub fn new(file: &str, right: &str, wrong: &str) -> Self {
         let planted = Self::unchanged();
         planted.replace(file, right, wrong);
         planted
@@ -48,17 +48,65 @@ impl Planted {
 }
 
 #[track_caller]
-pub fn is_caught(command: &mut Command, status: i32, message: &str) {
+fn is_caught(command: &mut Command, status: i32, message: &str) {
     let output = exits(command, status);
     let said = text(&[output.stdout, output.stderr].concat());
     assert!(said.contains(message), "{said}");
 }
 
+/// A file is compiled once with all its faults, and a variable says which one acts.
+pub struct Fault {
+    pub right: &'static str,
+    /// `$` is true when this fault acts.
+    pub wrong: &'static str,
+    pub candidates: &'static str,
+    /// Whether it shows only once a ring is full, which no quick case reaches.
+    pub is_deep: bool,
+    pub status: i32,
+    pub message: &'static str,
+}
+
+pub const fn fault(right: &'static str, wrong: &'static str, message: &'static str) -> Fault {
+    Fault { right, wrong, candidates: "", is_deep: false, status: FAULTED, message }
+}
+
+/// A fault that only the results show.
+pub const fn divergence(right: &'static str, wrong: &'static str) -> Fault {
+    Fault { status: DIVERGED, ..fault(right, wrong, "differs from the reference") }
+}
+
+pub fn are_caught(file: &str, doctor: &str, faults: &[Fault]) {
+    let planted = Planted::unchanged();
+    for (index, Fault { right, wrong, .. }) in faults.iter().enumerate() {
+        let acts = format!("([] {{ static const bool acts = getenv(\"FAULT_{index}\"); return acts; }}())");
+        planted.replace(file, right, &wrong.replace('$', &acts));
+    }
+    for (index, fault) in faults.iter().enumerate() {
+        let mut doctor = planted.samebits(&format!("{doctor} {}", if fault.is_deep { "" } else { "--quick" }));
+        doctor.env("SAMEBITS_CUDA_CANDIDATES", fault.candidates).env(format!("FAULT_{index}"), "1");
+        is_caught(&mut doctor, fault.status, fault.message);
+    }
+}
+
 #[test]
 #[ignore = "uses the simulator"]
-fn a_missing_barrier_is_caught() {
-    let planted = Planted::new("matmul_mma.cu", "__syncthreads();\n        tile.finish", "tile.finish");
-    planted.is_caught("--quick --numerics hopper", DIVERGED, "differs from the reference in matmul");
+fn a_missing_barrier_and_a_copy_that_is_not_waited_for_are_caught() {
+    let faults = [
+        divergence("__syncthreads();\n        tile.finish", "if (!$) __syncthreads(); tile.finish"),
+        divergence("wait_copies<STAGES - 2>()", "$ ? wait_copies<STAGES - 1>() : wait_copies<STAGES - 2>()"),
+    ];
+    are_caught("matmul_mma.cu", "doctor --device cuda --numerics hopper --op matmul", &faults);
+}
+
+#[test]
+#[ignore = "uses the simulator"]
+fn a_pointer_that_is_used_on_another_gpu_is_caught() {
+    for (way, message) in [("fill", "memory of cuda:0 is used in the context of cuda:1"), ("launch", "of this GPU")] {
+        let mut misuse = command(SIMULATOR, &format!("python3 tests/cuda/wrong_gpu.py {way}"));
+        let output = exits(misuse.env("CUDA_SIM_GPU", "h100,h100"), FAULTED);
+        assert_eq!(text(&output.stdout), "cuda:0 used it\n");
+        assert!(text(&output.stderr).contains(message), "{}", text(&output.stderr));
+    }
 }
 
 #[test]
@@ -78,13 +126,6 @@ fn a_race_that_one_schedule_hides_is_caught_by_another() {
 
 #[test]
 #[ignore = "uses the simulator"]
-fn a_copy_that_is_not_waited_for_is_caught() {
-    let planted = Planted::new("matmul_mma.cu", "wait_copies<STAGES - 2>", "wait_copies<STAGES - 1>");
-    planted.is_caught("--quick --numerics hopper", DIVERGED, "differs from the reference in matmul");
-}
-
-#[test]
-#[ignore = "uses the simulator"]
 fn a_read_of_the_last_kernel_s_output_before_the_wait_is_caught() {
     let prefetch = "prefetch(args.gain + threadIdx.x * LINE);";
     let planted = Planted::new("norm.cu", prefetch, &format!("if (*args.x.row(blockIdx.x) != 0.0f) {prefetch}"));
@@ -98,14 +139,14 @@ fn a_read_of_the_last_kernel_s_output_before_the_wait_is_caught() {
 #[ignore = "uses the simulator"]
 fn an_overrun_is_caught() {
     let planted = Planted::new("rope.cu", "args.out.store(row, first,", "args.out.store(row + 3, first,");
-    planted.is_caught("--quick", FAULTED, "access outside any allocation");
+    planted.is_caught("--quick --op rope", FAULTED, "access outside any allocation");
 }
 
 #[test]
 #[ignore = "uses the simulator"]
 fn a_misaligned_load_is_caught() {
     let planted = Planted::new("softmax.cu", "args.x.row(row) + col", "args.x.row(row) + col + 1");
-    planted.is_caught("--quick", FAULTED, "misaligned access");
+    planted.is_caught("--quick --op softmax", FAULTED, "misaligned access");
 }
 
 #[test]
@@ -126,7 +167,7 @@ fn zero_times_a_value_that_is_not_finite_is_caught() {
 #[ignore = "uses the simulator"]
 fn an_instruction_with_another_layout_is_named() {
     let planted = Planted::new("probe.cu", "load_matrices_transposed(", "load_matrices(");
-    planted.is_caught("--op ptx", DIVERGED, "ldmatrix.x4.trans gives lane 0");
+    planted.is_caught("--op ptx --numerics portable", DIVERGED, "ldmatrix.x4.trans gives lane 0");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod commands;
 mod devices;
 mod faults;
 mod gpu_check;
+mod integers;
 mod kernels;
 mod library;
 mod step;

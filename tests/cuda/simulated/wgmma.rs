@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use super::faults::{DIVERGED, FAULTED, Planted, is_caught};
+use super::faults::{Fault, are_caught, divergence};
 use super::kernels::{kernels_in_the_sources, launched};
 use super::{simulated, trace};
 use crate::{json, refuses};
@@ -33,7 +33,9 @@ fn every_wgmma_kernel_equals_the_reference(schedule: &str) {
         (CLUSTERS, format!("{quick} --op matmul")),
     ];
     let traces = runs.map(|(candidates, flags)| trace(doctor(candidates, &flags).env("CUDA_SIM_SCHEDULE", schedule)));
-    assert_eq!(wgmma_kernels(launched(&traces.concat())), wgmma_kernels(kernels_in_the_sources()));
+    let mut integers = simulated(&format!("doctor --device cuda --numerics int8 {quick} --op matmul,experts"));
+    let integers = trace(integers.envs([(CANDIDATES, "wgmma-rotated,wgmma-blocks"), ("CUDA_SIM_SCHEDULE", schedule)]));
+    assert_eq!(wgmma_kernels(launched(&(traces.concat() + &integers))), wgmma_kernels(kernels_in_the_sources()));
 }
 
 #[test]
@@ -67,33 +69,8 @@ fn a_later_gpu_refuses_wgmma() {
     refuses(doctor("wgmma-128x256", "--op ptx").env("CUDA_SIM_GPU", "b200"), "compute capability 10.0 can't run");
 }
 
-/// A file is compiled once with all its faults, and a variable says which one acts.
-struct Fault {
-    right: &'static str,
-    /// `$` is true when this fault acts.
-    wrong: &'static str,
-    candidates: &'static str,
-    /// Whether it shows only once a ring is full, which no quick case reaches.
-    is_deep: bool,
-    status: i32,
-    message: &'static str,
-}
-
 const fn fault(right: &'static str, wrong: &'static str, message: &'static str) -> Fault {
-    Fault { right, wrong, candidates: ALONE, is_deep: false, status: FAULTED, message }
-}
-
-fn are_caught(file: &str, ops: &str, faults: &[Fault]) {
-    let planted = Planted::unchanged();
-    for (index, Fault { right, wrong, .. }) in faults.iter().enumerate() {
-        planted.replace(file, right, &wrong.replace('$', &format!("(getenv(\"FAULT_{index}\") != nullptr)")));
-    }
-    for (index, fault) in faults.iter().enumerate() {
-        let mut doctor =
-            planted.samebits(&format!("{DOCTOR} --op {ops} {}", if fault.is_deep { "" } else { "--quick" }));
-        doctor.env(CANDIDATES, fault.candidates).env(format!("FAULT_{index}"), "1");
-        is_caught(&mut doctor, fault.status, fault.message);
-    }
+    Fault { candidates: ALONE, ..super::faults::fault(right, wrong, message) }
 }
 
 #[test]
@@ -119,7 +96,7 @@ fn a_matmul_that_misses_a_wait_a_fence_or_a_byte_is_caught() {
             ..fault("CLUSTER_BLOCKS > 1 ?", "CLUSTER_BLOCKS > 1 && !$ ?", "is not initialised")
         },
     ];
-    are_caught("matmul_wgmma.cu", "matmul,experts", &faults);
+    are_caught("matmul_wgmma.cu", &format!("{DOCTOR} --op matmul,experts"), &faults);
 }
 
 #[test]
@@ -127,7 +104,7 @@ fn a_matmul_that_misses_a_wait_a_fence_or_a_byte_is_caught() {
 fn attention_that_misses_a_fence_or_reads_unwritten_values_is_caught() {
     let faults = [
         fault("fence_proxy();", "if (!$) fence_proxy();", "no proxy fence"),
-        Fault { status: DIVERGED, ..fault("seen && !whole", "seen && !whole && !$", "differs from the reference") },
+        Fault { candidates: ALONE, ..divergence("seen && !whole", "seen && !whole && !$") },
     ];
-    are_caught("attention_wgmma.cu", "attend", &faults);
+    are_caught("attention_wgmma.cu", &format!("{DOCTOR} --op attend"), &faults);
 }
