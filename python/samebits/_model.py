@@ -27,13 +27,13 @@ class Model:
         name_or_path: str | os.PathLike[str] = _native.DEFAULT_MODEL,
         *,
         device: str = "auto",
-        numerics: Numerics = "portable",
+        numerics: Numerics | None = None,
         revision: str | None = None,
         threads: int | None = None,
         max_batch: int | None = None,
         cache_memory: int | None = None,
     ) -> None:
-        """Loads a Hugging Face id or a folder. The options are the command's; `cache_memory` is in MiB."""
+        """Loads a Hugging Face id, a folder or a GGUF. The options are the command's; `cache_memory` is in MiB."""
         self._name = os.fspath(name_or_path)
         self._engine = _native.Engine(self._name, revision, (str(device), numerics, threads), (max_batch, cache_memory))
         for warning in self._engine.warnings:

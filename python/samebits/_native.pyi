@@ -34,7 +34,7 @@ class Engine:
         cls,
         name: str,
         revision: str | None,
-        device: tuple[str, str, int | None],
+        device: tuple[str, str | None, int | None],
         limits: tuple[int | None, int | None],
     ) -> Self: ...
     @property

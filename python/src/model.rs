@@ -44,15 +44,15 @@ impl Engine {
         py: Python<'_>,
         name: String,
         revision: Option<String>,
-        device: (String, String, Option<usize>),
+        device: (String, Option<String>, Option<usize>),
         limits: (Option<usize>, Option<usize>),
     ) -> Result<Self> {
         let ((device, numerics, threads), (max_batch, cache_memory)) = (device, limits);
-        let targets = device.parse()?;
-        let options = DeviceOptions { threads, numerics: numerics.parse()?, ..DeviceOptions::default() };
+        let (targets, numerics) = (device.parse()?, numerics.map(|name| name.parse()).transpose()?);
         let load = move || -> samebits::Result<_> {
-            let devices = Device::open_all(&targets, options)?;
             let checkpoint = Checkpoint::open_with(&name, &OpenOptions { revision, on_download: None })?;
+            let numerics = numerics.unwrap_or(checkpoint.default_numerics());
+            let devices = Device::open_all(&targets, DeviceOptions { threads, numerics, ..DeviceOptions::default() })?;
             let (tokenizer, model) = (Tokenizer::load(&checkpoint)?, Model::load_over(&checkpoint, devices, None)?);
             let mut engine =
                 engine::Engine::new(model, tokenizer, cache_memory.map(|mib| mib.saturating_mul(1 << 20)))?;

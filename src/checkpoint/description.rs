@@ -498,7 +498,7 @@ impl AttentionSpec {
 
 impl FeedForward {
     /// The matrices that decide how much of each expert a token gets.
-    fn routers(&mut self) -> Vec<&mut MatrixSpec> {
+    pub fn routers(&mut self) -> Vec<&mut MatrixSpec> {
         match self {
             Self::Mlp(_) => Vec::new(),
             Self::Mixture(MixtureSpec { router, dense, .. }) => match dense.as_deref_mut() {

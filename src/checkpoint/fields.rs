@@ -23,6 +23,10 @@ impl Fields {
         Ok(Self { file, map })
     }
 
+    pub fn new(file: &'static str, map: Map<String, Value>) -> Self {
+        Self { file, map }
+    }
+
     pub fn error(&self, problem: impl Display) -> Error {
         Error::Model(format!("{}: {problem}", self.file))
     }

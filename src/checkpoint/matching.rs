@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use safetensors::Dtype;
 
 use super::description::{Description, Layout, MatrixSpec, Part};
-use super::tensors::{Tensors, is_mxfp4};
+use super::tensors::{NumberType, Tensors, is_mxfp4};
 use crate::{Error, Result};
 
 /// Constants that old versions of transformers saved beside the weights.
@@ -20,10 +20,10 @@ pub(super) fn settle(mut description: Description, tensors: &Tensors) -> Result<
         let refuse = |problem: String| Err(Error::Model(format!("the weight {name:?} {problem}")));
         let Some((dtype, stored_shape)) = tensors.type_and_shape(name) else { return refuse("is missing".into()) };
         if is_mxfp4(name) {
-            if dtype != Dtype::U8 {
+            if dtype != NumberType::Plain(Dtype::U8) {
                 return refuse(format!("has the type {dtype}, but MXFP4 is stored as U8"));
             }
-        } else if !matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
+        } else if !matches!(dtype, NumberType::Plain(Dtype::BF16 | Dtype::F16 | Dtype::F32) | NumberType::Blocks(_)) {
             return refuse(format!("has the type {dtype}; only bf16, f16 and f32 are supported"));
         }
         if stored_shape != shape {
@@ -36,7 +36,8 @@ pub(super) fn settle(mut description: Description, tensors: &Tensors) -> Result<
     refuse_unexpected(&known.map(|name| tensors.stored_name(name)).collect(), tensors)?;
 
     // The released bits of a float checkpoint: one f16 or f32 matrix makes every operand f32.
-    let is_wide = |name: String| matches!(tensors.type_and_shape(&name), Some((Dtype::F16 | Dtype::F32, _)));
+    let is_wide =
+        |name: String| matches!(tensors.type_and_shape(&name), Some((NumberType::Plain(Dtype::F16 | Dtype::F32), _)));
     if description.matrices_mut().any(|matrix| matrix.parts.iter().any(|part| is_wide(matrix.weight_of(part)))) {
         description.widen();
     }

@@ -1,9 +1,10 @@
-//! A model's files, from a folder, the Hugging Face Hub or a seed.
+//! A model's files, from a folder, a GGUF, the Hugging Face Hub or a seed.
 
 mod config;
 pub(crate) mod description;
 mod families;
 mod fields;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod matching;
@@ -17,15 +18,18 @@ use std::sync::{Arc, OnceLock};
 
 pub use config::Config;
 pub(crate) use fields::Fields;
+pub(crate) use gguf::Gguf;
 pub use random::RANDOM_MODELS;
 pub(crate) use random::byte_alphabet;
 pub(crate) use tensors::Tensors;
 
 use self::description::Description;
 use self::families::Family;
+use self::gguf::Configs;
 use self::source::Source;
-use crate::Result;
 use crate::numerics::digest::Digest;
+use crate::ops::BlockType;
+use crate::{Error, Numerics, Result};
 
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -76,6 +80,9 @@ pub struct Checkpoint {
 struct Files {
     name: String,
     source: Source,
+    gguf: Option<Gguf>,
+    /// The quantised tensors of a random model.
+    random_blocks: Vec<(String, BlockType)>,
     config: Config,
     family: &'static Family,
     /// As config.json gives it, before the tensors have been seen.
@@ -89,26 +96,27 @@ struct Files {
 }
 
 impl Checkpoint {
-    /// Opens a folder, a model of the hub by its id, or one of [`RANDOM_MODELS`].
+    /// Opens a folder, a GGUF, a model of the hub as `OWNER/REPO`, one of its GGUFs as `OWNER/REPO:TAG`, or one of [`RANDOM_MODELS`].
     pub fn open(name: &str) -> Result<Self> {
         Self::open_with(name, &OpenOptions::default())
     }
 
     /// [`open`](Self::open), with a revision or a listener.
     pub fn open_with(name: &str, options: &OpenOptions) -> Result<Self> {
-        let source = Source::open(name, options)?;
-        let Some(text) = source.text(CONFIG)? else {
-            // An adapter is usually saved alone.
-            overrides::refuse_adapter(name, &source)?;
-            return Err(source.lacks(CONFIG));
+        let (source, file) = Source::open(name, options)?;
+        let mut gguf = file.map(|file| Gguf::open(&source, &file)).transpose()?;
+        let Configs { fields, digest: config_digest, generation } = match &gguf {
+            Some(gguf) => gguf.configs(&source)?,
+            None => read_configs(name, &source)?,
         };
-        let fields = Fields::parse(CONFIG, &text)?;
         let family = Family::of(&fields)?;
-        let description = family.read(&fields)?;
-        // Without a generation_config.json, transformers takes the settings for generation from config.json.
-        let generation = match source.text(GENERATION_CONFIG)? {
-            Some(text) => Fields::parse(GENERATION_CONFIG, &text)?,
-            None => fields.clone(),
+        let mut description = family.read(&fields)?;
+        if let Some(gguf) = &mut gguf {
+            gguf.lay_out(&mut description)?;
+        }
+        let random_blocks = match (&source, random::tag(name)) {
+            (Source::Random(_), Some(tag)) => random::blocks::quantise(&mut description, tag)?,
+            _ => Vec::new(),
         };
         let mut end_tokens = None;
         for config in [&generation, &fields].into_iter().chain(&fields.object("text_config")?) {
@@ -117,11 +125,13 @@ impl Checkpoint {
         let files = Files {
             name: name.into(),
             source,
+            gguf,
+            random_blocks,
             config: Config::of(&description),
             family,
             description,
             fields,
-            config_digest: digest_of(&text),
+            config_digest,
             generation,
             end_tokens: end_tokens.unwrap_or_default(),
             weights: OnceLock::new(),
@@ -133,7 +143,7 @@ impl Checkpoint {
     /// Fails if transformers would run something other than the model in config.json and its weights, as it does when
     /// an adapter lies beside them. Loading a model starts with this check.
     pub fn refuse_overrides(&self) -> Result<()> {
-        let Files { name, source, family, fields, .. } = &*self.files;
+        let Files { name, source, family, fields, gguf: None, .. } = &*self.files else { return Ok(()) };
         overrides::refuse_adapter(name, source)?;
         overrides::refuse_fields(fields, family, source)
     }
@@ -181,12 +191,32 @@ impl Checkpoint {
         &self.files.end_tokens
     }
 
+    /// The profile that it runs in unless another is asked for: `int8` if its weights are quantised, or else `portable`.
+    pub fn default_numerics(&self) -> Numerics {
+        if self.is_quantised() { Numerics::Int8 } else { Numerics::Portable }
+    }
+
+    /// Refuses a profile that it can't run in. Loading a model starts with this check too.
+    pub fn check_numerics(&self, numerics: Numerics) -> Result<()> {
+        if self.is_quantised() && numerics != Numerics::Int8 {
+            let name = self.name();
+            return Err(Error::Model(format!(
+                "{name} is quantised, so it runs only in int8 numerics, not in {numerics}"
+            )));
+        }
+        Ok(())
+    }
+
+    fn is_quantised(&self) -> bool {
+        self.gguf().is_some_and(Gguf::is_quantised) || !self.files.random_blocks.is_empty()
+    }
+
     /// The count of parameters that the config implies.
     pub fn parameters(&self) -> usize {
         self.description().parameters()
     }
 
-    /// The hash of config.json.
+    /// The hash of config.json, or of a GGUF's metadata for its architecture.
     pub fn config_digest(&self) -> Digest {
         self.files.config_digest
     }
@@ -200,8 +230,13 @@ impl Checkpoint {
     pub fn fetch_tokenizer(&self) -> Result<()> {
         match &self.files.source {
             Source::Random(_) => Ok(()),
+            _ if self.gguf().is_some() => Ok(()),
             source => source.path(TOKENIZER)?.map(drop).ok_or_else(|| source.lacks(TOKENIZER)),
         }
+    }
+
+    pub(crate) fn gguf(&self) -> Option<&Gguf> {
+        self.files.gguf.as_ref()
     }
 
     /// The recommended settings for generation.
@@ -217,8 +252,12 @@ impl Checkpoint {
     /// The description as the tensors settle it, and the tensors. The first call fetches and checks them.
     pub(crate) fn weights(&self) -> Result<(&Description, &Tensors)> {
         let open = || {
+            if let Some(gguf) = self.gguf() {
+                let mut description = self.description().clone();
+                return gguf.weights(&self.files.source, &mut description).map(|tensors| (description, tensors));
+            }
             let tensors = match &self.files.source {
-                Source::Random(_) => Tensors::random(self.description()),
+                Source::Random(_) => Tensors::random(self.description(), &self.files.random_blocks),
                 source => Tensors::open(source, self.description())?,
             };
             Ok((matching::settle(self.description().clone(), &tensors)?, tensors))
@@ -228,19 +267,35 @@ impl Checkpoint {
     }
 
     pub(crate) fn optional_text(&self, file: &str) -> Result<Option<String>> {
-        self.files.source.text(file)
+        // The files beside a GGUF are no part of it.
+        if self.gguf().is_some() { Ok(None) } else { self.files.source.text(file) }
     }
 
     /// [`optional_text`](Self::optional_text) for a file that a cache may never have been asked for. If the weights are
     /// cached and the hub is out of reach, it counts as absent.
     #[allow(dead_code)]
     pub(crate) fn text_if_known(&self, file: &str) -> Result<Option<String>> {
-        self.files.source.text_if_known(file)
+        if self.gguf().is_some() { Ok(None) } else { self.files.source.text_if_known(file) }
     }
 
     pub(crate) fn text(&self, file: &str) -> Result<String> {
         self.optional_text(file)?.ok_or_else(|| self.files.source.lacks(file))
     }
+}
+
+fn read_configs(name: &str, source: &Source) -> Result<Configs> {
+    let Some(text) = source.text(CONFIG)? else {
+        // An adapter is usually saved alone.
+        overrides::refuse_adapter(name, source)?;
+        return Err(source.lacks(CONFIG));
+    };
+    let fields = Fields::parse(CONFIG, &text)?;
+    // Without a generation_config.json, transformers takes the settings for generation from config.json.
+    let generation = match source.text(GENERATION_CONFIG)? {
+        Some(text) => Fields::parse(GENERATION_CONFIG, &text)?,
+        None => fields.clone(),
+    };
+    Ok(Configs { fields, digest: digest_of(&text), generation })
 }
 
 pub(crate) fn digest_of(text: &str) -> Digest {

@@ -1,17 +1,24 @@
 //! Seeded random checkpoints in the shapes of real models, for benchmarks and for machines with no network.
 
+pub(super) mod blocks;
+
 use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use crate::{Error, Result};
 
 pub(super) const PREFIX: &str = "random:";
-/// The names of the random models.
+/// The names of the random models. A tag makes one quantised, as in `random:qwen3-8b:Q4_K_M`.
 pub const RANDOM_MODELS: [&str; 5] =
     ["random:tiny", "random:qwen3-0.6b", "random:qwen3-8b", "random:llama-3.2-1b", "random:qwen3-30b-a3b-cut"];
 
 const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
                         {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+/// What follows a random model's own name.
+pub(super) fn tag(name: &str) -> Option<&str> {
+    name.splitn(3, ':').nth(2)
+}
 
 pub(super) fn config(name: &str) -> Result<Value> {
     let qwen3 = |layers: u32, hidden: u32, intermediate: u32, heads: u32, tied: bool| {
@@ -25,7 +32,7 @@ pub(super) fn config(name: &str) -> Result<Value> {
         changes.as_object().into_iter().flatten().for_each(|(key, value)| config[key] = value.clone());
         config
     };
-    Ok(match name.trim_start_matches(PREFIX) {
+    Ok(match name.split(':').nth(1).unwrap_or_default() {
         "tiny" => {
             with(qwen3(2, 128, 384, 4, true), json!({"vocab_size": 259, "head_dim": 32, "num_key_value_heads": 2}))
         }

@@ -1,12 +1,14 @@
 //! Where a checkpoint's files come from: a folder, the hub or a seed.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use super::gguf::{self, file_names};
 use super::{OpenOptions, random};
 use crate::{Error, Result};
 
-const ONLY_SAFETENSORS: &str = "only a folder with config.json and bf16, f16 or f32 safetensors is supported";
+const ONLY_SAFETENSORS: &str = "only a GGUF, or a folder with config.json and safetensors, is supported";
 
 pub(super) enum Source {
     Folder(PathBuf),
@@ -16,15 +18,20 @@ pub(super) enum Source {
 }
 
 impl Source {
-    pub fn open(name: &str, options: &OpenOptions) -> Result<Self> {
+    /// Where the model with this name is, and its file there if it is a GGUF.
+    pub fn open(name: &str, options: &OpenOptions) -> Result<(Self, Option<String>)> {
         let path = Path::new(name);
         let local = if name.starts_with(random::PREFIX) {
-            Self::Random(random::config(name)?)
+            (Self::Random(random::config(name)?), None)
         } else if path.is_dir() {
-            Self::Folder(path.into())
+            (Self::Folder(path.into()), None)
+        } else if let (true, Some(folder), Some(file)) = (gguf::is_gguf(path), path.parent(), path.file_name()) {
+            (Self::Folder(folder.into()), Some(file.display().to_string()))
         } else if path.exists() {
             let kind = foreign_format(name).unwrap_or("a single");
             return Err(Error::Model(format!("{name:?} is {kind} file; {ONLY_SAFETENSORS}")));
+        } else if name.ends_with(".gguf") && !name.contains(':') {
+            return Err(Error::Model(format!("there is no file {name:?}; for one on the hub, give OWNER/REPO:TAG")));
         } else {
             return Self::remote(name, options);
         };
@@ -35,12 +42,17 @@ impl Source {
     }
 
     #[cfg(feature = "hub")]
-    fn remote(name: &str, options: &OpenOptions) -> Result<Self> {
-        super::hub::Snapshot::open(name, options).map(|snapshot| Self::Hub(snapshot.into()))
+    fn remote(name: &str, options: &OpenOptions) -> Result<(Self, Option<String>)> {
+        use super::hub::Snapshot;
+        let (snapshot, file) = match name.split_once(':') {
+            Some((id, tag)) => Snapshot::open_gguf(id, tag, options).map(|(snapshot, file)| (snapshot, Some(file)))?,
+            None => (Snapshot::open(name, options)?, None),
+        };
+        Ok((Self::Hub(snapshot.into()), file))
     }
 
     #[cfg(not(feature = "hub"))]
-    fn remote(name: &str, _: &OpenOptions) -> Result<Self> {
+    fn remote(name: &str, _: &OpenOptions) -> Result<(Self, Option<String>)> {
         Err(Error::Model(format!("there is no model folder {name:?}, and this build has no hub client")))
     }
 
@@ -75,6 +87,28 @@ impl Source {
         }
     }
 
+    /// Gives `read` a file from byte `start` on, and the file's size. Of one on the hub, only what is read is fetched.
+    pub fn read<T: Send>(
+        &self,
+        file: &str,
+        start: u64,
+        read: impl FnOnce(&mut dyn Read, u64) -> T + Send,
+    ) -> Result<T> {
+        #[cfg(feature = "hub")]
+        if let Self::Hub(snapshot) = self
+            && !self.has_locally(file)
+        {
+            return snapshot.stream(file, start, read);
+        }
+        let path = self.path(file)?.ok_or_else(|| Error::Model(format!("the file {file:?} is missing")))?;
+        let open = || {
+            let mut file = File::open(&path)?;
+            file.seek(SeekFrom::Start(start))?;
+            Ok(read(&mut &file, file.metadata()?.len()))
+        };
+        open().map_err(|error: std::io::Error| Error::Model(format!("can't read {}: {error}", path.display())))
+    }
+
     /// A text file, without what an editor or a Git checkout may have added: a byte-order mark and CRLF line ends.
     pub fn text(&self, file: &str) -> Result<Option<String>> {
         match self {
@@ -94,7 +128,7 @@ impl Source {
 
     /// The error for a file that the model must have.
     pub fn lacks(&self, file: &str) -> Error {
-        let (place, names): (String, Vec<String>) = match self {
+        let (place, mut names): (String, Vec<String>) = match self {
             #[cfg(feature = "hub")]
             Self::Hub(snapshot) => (snapshot.id().into(), snapshot.list()),
             _ => {
@@ -103,10 +137,25 @@ impl Source {
                 (folder.display().to_string(), entries.map(|entry| entry.file_name().display().to_string()).collect())
             }
         };
+        names.sort_unstable();
+        if let Some(choices) = self.gguf_choices(&place, &names) {
+            return Error::Model(format!("{place} has no {file}, but it has GGUFs; {choices}"));
+        }
         let foreign = names.iter().filter_map(|name| Some((name, foreign_format(name)?))).min();
         Error::Model(match foreign.filter(|_| !names.iter().any(|name| name.ends_with(".safetensors"))) {
             Some((name, kind)) => format!("{place} has no {file}, and {name:?} is {kind} file; {ONLY_SAFETENSORS}"),
             None => format!("{place} has no {file}"),
+        })
+    }
+
+    /// How to name each of the GGUFs among a model's files, if it has any.
+    fn gguf_choices(&self, place: &str, names: &[String]) -> Option<String> {
+        let first = *file_names::tags(names).first()?;
+        Some(match self {
+            Self::Folder(_) => {
+                format!("give the path of one: {}", file_names::models(names).collect::<Vec<_>>().join(", "))
+            }
+            _ => format!("add one of these tags, as in {place}:{first}: {}", file_names::tags(names).join(", ")),
         })
     }
 }
@@ -118,7 +167,6 @@ fn read_text(path: &Path) -> Result<String> {
 
 fn foreign_format(name: &str) -> Option<&'static str> {
     match Path::new(name).extension()?.to_str()? {
-        "gguf" => Some("a GGUF"),
         "bin" | "pt" | "pth" | "ckpt" | "pkl" if !name.contains("training_args") => Some("a pickle"),
         _ => None,
     }

@@ -1,5 +1,8 @@
 //! The tensors of a checkpoint. Each is mapped only while it is in use, so loading never holds the weights twice.
 
+mod number_type;
+mod sliced;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Component, Path};
@@ -9,12 +12,14 @@ use memmap2::{Mmap, MmapOptions};
 use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensors};
 
+pub(super) use self::number_type::NumberType;
+use self::sliced::Change;
 use super::description::Description;
 use super::fields::Fields;
 use super::random;
 use super::source::Source;
 use crate::numerics::digest::Digest;
-use crate::ops::Elements;
+use crate::ops::{BlockType, Elements};
 use crate::{Error, Result};
 
 const SINGLE: &str = "model.safetensors";
@@ -26,10 +31,12 @@ pub(crate) struct Tensors {
     entries: BTreeMap<String, Entry>,
     /// What the description's names start with and the stored names lack, such as `model.`. It is usually empty.
     omitted_prefix: String,
+    /// The files' own tensors, if the entries are only slices of them.
+    stored: Option<BTreeMap<String, Entry>>,
 }
 
-struct Entry {
-    dtype: Dtype,
+pub(super) struct Entry {
+    dtype: NumberType,
     shape: Vec<usize>,
     bytes: usize,
     place: Place,
@@ -38,11 +45,12 @@ struct Entry {
 enum Place {
     File { file: Arc<File>, offset: usize },
     Random { seed: u64 },
+    Changed { stored: Box<Entry>, change: Change },
 }
 
 /// The numbers of one tensor, in host memory.
 pub(crate) struct View {
-    dtype: Dtype,
+    dtype: NumberType,
     memory: Memory,
 }
 
@@ -72,17 +80,23 @@ impl Tensors {
             Some((module, rest)) if !entries.contains_key(name) && entries.contains_key(rest) => format!("{module}."),
             _ => String::new(),
         };
-        Ok(Self { entries, omitted_prefix })
+        Ok(Self { entries, omitted_prefix, stored: None })
     }
 
-    /// Seeded numbers for each tensor of `description`.
-    pub(super) fn random(description: &Description) -> Self {
+    /// Seeded numbers for each tensor of `description`. Those in `blocks` are quantised.
+    pub(super) fn random(description: &Description, blocks: &[(String, BlockType)]) -> Self {
+        let blocks: BTreeMap<_, _> = blocks.iter().cloned().collect();
         let entry = |(seed, (name, shape)): (u64, (String, Vec<usize>))| {
-            let dtype = if is_mxfp4(&name) { Dtype::U8 } else { Dtype::BF16 };
-            let bytes = dtype.bitsize() / 8 * shape.iter().product::<usize>();
+            let plain = NumberType::Plain(if is_mxfp4(&name) { Dtype::U8 } else { Dtype::BF16 });
+            let dtype = blocks.get(&name).map_or(plain, |&kind| NumberType::Blocks(kind));
+            let bytes = dtype.bytes(shape.iter().product()).expect("a quantised row is whole blocks");
             (name, Entry { dtype, shape, bytes, place: Place::Random { seed } })
         };
-        Self { entries: (0..).zip(description.tensors()).map(entry).collect(), omitted_prefix: String::new() }
+        Self {
+            entries: (0..).zip(description.tensors()).map(entry).collect(),
+            omitted_prefix: String::new(),
+            stored: None,
+        }
     }
 
     pub(super) fn stored_names(&self) -> impl Iterator<Item = &str> {
@@ -98,7 +112,7 @@ impl Tensors {
         self.entries.contains_key(self.stored_name(name))
     }
 
-    pub(super) fn type_and_shape(&self, name: &str) -> Option<(Dtype, &[usize])> {
+    pub(super) fn type_and_shape(&self, name: &str) -> Option<(NumberType, &[usize])> {
         self.entries.get(self.stored_name(name)).map(|entry| (entry.dtype, &entry.shape[..]))
     }
 
@@ -143,7 +157,8 @@ impl Tensors {
             let shape: Vec<String> = entry.shape.iter().map(usize::to_string).collect();
             Ok(format!("{name} {} {} {}\n", entry.dtype, shape.join("x"), data.finalize()))
         };
-        let listing: String = self.entries.par_iter().map(line).collect::<Result<_>>()?;
+        let listing: String =
+            self.stored.as_ref().unwrap_or(&self.entries).par_iter().map(line).collect::<Result<_>>()?;
         Ok(Digest(blake3::hash(listing.as_bytes()).into()))
     }
 }
@@ -151,14 +166,20 @@ impl Tensors {
 impl Entry {
     fn view(&self, start: usize, len: usize) -> Result<View> {
         let memory = match &self.place {
-            Place::Random { seed } => {
-                let words = if self.dtype == Dtype::U8 { random::mxfp4_words } else { random::words };
-                Memory::Owned(words(*seed, &self.shape, start / 8, len.div_ceil(8)), len)
+            &Place::Random { seed } => {
+                let (first, count) = (start / 8, len.div_ceil(8));
+                let words = match self.dtype {
+                    NumberType::Blocks(kind) => random::blocks::words(kind, seed, self.shape[1], first, count),
+                    NumberType::Plain(Dtype::U8) => random::mxfp4_words(seed, &self.shape, first, count),
+                    NumberType::Plain(_) => random::words(seed, &self.shape, first, count),
+                };
+                Memory::Owned(words, len)
             }
+            Place::Changed { stored, change } => change.undo(stored, start, len)?,
             Place::File { file, offset } => {
                 let map = map(file, MmapOptions::new().offset((offset + start) as u64).len(len).populate())
                     .map_err(|error| Error::Model(format!("can't read the weights: {error}")))?;
-                let aligned = map.as_ptr().addr().is_multiple_of(self.dtype.bitsize().div_ceil(8));
+                let aligned = map.as_ptr().addr().is_multiple_of(self.dtype.bytes(1).unwrap_or(1));
                 if aligned { Memory::Mapped(map) } else { Memory::Owned(bytemuck::pod_collect_to_vec(&map), len) }
             }
         };
@@ -180,8 +201,9 @@ impl View {
 
     pub fn elements(&self) -> Elements<'_> {
         match self.dtype {
-            Dtype::BF16 => Elements::Bf16(bytemuck::cast_slice(self.bytes())),
-            Dtype::F16 => Elements::F16(bytemuck::cast_slice(self.bytes())),
+            NumberType::Blocks(kind) => Elements::Blocks(kind, self.bytes()),
+            NumberType::Plain(Dtype::BF16) => Elements::Bf16(bytemuck::cast_slice(self.bytes())),
+            NumberType::Plain(Dtype::F16) => Elements::F16(bytemuck::cast_slice(self.bytes())),
             _ => Elements::F32(bytemuck::cast_slice(self.bytes())),
         }
     }
@@ -246,7 +268,7 @@ fn read_header(path: &Path) -> Result<Vec<(String, Entry)>> {
     let entries = metadata.tensors().into_iter().map(|(name, info)| {
         let (start, end) = info.data_offsets;
         let place = Place::File { file: Arc::clone(&file), offset: size_of::<u64>() + header + start };
-        (name, Entry { dtype: info.dtype, shape: info.shape.clone(), bytes: end - start, place })
+        (name, Entry { dtype: NumberType::Plain(info.dtype), shape: info.shape.clone(), bytes: end - start, place })
     });
     Ok(entries.collect())
 }

@@ -142,14 +142,19 @@ impl Args {
     }
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<ExitCode> {
+    let runs_model = args.wants(Work::Prefill) || args.wants(Work::Decode);
+    let checkpoint = runs_model.then(|| args.model.checkpoint()).transpose()?;
+    if let Some(checkpoint) = &checkpoint {
+        args.device = args.device.for_checkpoint(checkpoint);
+    }
     let operand = if args.f32 { Operand::F32 } else { Operand::Bf16 };
     let kernels = args.kernels(operand)?;
     anyhow::ensure!(args.device.device.as_slice().len() == 1, "bench measures one device, so --device can't be a list");
     let mut device = Device::open(args.device.options())?;
     let mut engine = None;
-    if args.wants(Work::Prefill) || args.wants(Work::Decode) {
-        let (model, tokenizer) = args.device.load(&args.model.checkpoint()?)?;
+    if let Some(checkpoint) = &checkpoint {
+        let (model, tokenizer) = args.device.load(checkpoint)?;
         // Half of a GPU's free memory is left for the kernels' own data.
         let memory = device.free_memory()?.filter(|_| !kernels.is_empty()).map(|free| free / 2);
         engine = Some(Engine::new(model, tokenizer, memory)?);

@@ -29,7 +29,7 @@ pub fn count(most: u64) -> RangedU64ValueParser<usize> {
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A Hugging Face id, a folder, or random weights such as random:qwen3-0.6b
+    /// A Hugging Face id, with :TAG for a GGUF; a folder or a GGUF file; or random weights such as random:qwen3-0.6b
     #[arg(long, default_value = DEFAULT_MODEL)]
     pub model: String,
     /// A branch, tag or commit of a model on the hub [default: main, or a pinned commit of the default model]
@@ -75,9 +75,9 @@ pub struct DeviceArgs {
     #[arg(long)]
     pub threads: Option<usize>,
     /// portable, or for tensor cores ampere (A100, RTX 30 and 40) or hopper (H100 and later). No other device flag
-    /// changes the bits
-    #[arg(long, default_value_t)]
-    pub numerics: Numerics,
+    /// changes the bits [default: portable, or int8 for a quantised GGUF]
+    #[arg(long)]
+    pub numerics: Option<Numerics>,
     /// Whether a receipt chose the profile, so that no other is worth suggesting.
     #[arg(skip)]
     pub numerics_from_receipt: bool,
@@ -87,16 +87,22 @@ impl DeviceArgs {
     /// The options of the first device.
     pub fn options(&self) -> DeviceOptions {
         let target = self.device.as_slice()[0];
-        DeviceOptions { target, isa: self.isa, threads: self.threads, numerics: self.numerics }
+        DeviceOptions { target, isa: self.isa, threads: self.threads, numerics: self.numerics.unwrap_or_default() }
+    }
+
+    /// The same flags with the profile settled, which is the checkpoint's own unless one was asked for.
+    pub fn for_checkpoint(&self, checkpoint: &Checkpoint) -> Self {
+        Self { numerics: self.numerics.or(Some(checkpoint.default_numerics())), ..self.clone() }
     }
 
     /// Opens the devices and packs the weights for them, while the tokenizer loads.
     pub fn load(&self, checkpoint: &Checkpoint) -> Result<(Model, Tokenizer)> {
-        let devices = Device::open_all(&self.device, self.options())?;
+        let devices = Device::open_all(&self.device, self.for_checkpoint(checkpoint).options())?;
         if let Some(reason) = devices[0].fallback_reason() {
             output::note(format_args!("using the CPU: {reason}"));
         }
         checkpoint.fetch_tokenizer()?;
+        Tokenizer::check(checkpoint)?;
         let (model, tokenizer) = thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::load(checkpoint));
             (Model::load_over(checkpoint, devices, None), tokenizer.join().expect("loading a tokenizer doesn't panic"))

@@ -99,6 +99,7 @@ impl Model {
             let problem = format!("must be the same on every device, not {numerics} and {other}");
             return Err(Error::Parameter { name: "numerics", problem });
         }
+        checkpoint.check_numerics(numerics)?;
         let divide = |description: &_, program: &_| {
             Division::new(checkpoint.name(), description, program, &devices)?.layers(layers)
         };

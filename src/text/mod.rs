@@ -1,12 +1,14 @@
 //! Between text and tokens: the tokenizer, chat templates, structured output, and output text with its stop strings.
 //!
-//! A prompt gets the ids that transformers gives it. `docs/prompts.md` has the rules.
+//! A prompt gets the ids that transformers gives it, or llama.cpp if the model is a GGUF. `docs/prompts.md` has the rules.
 
 pub(crate) mod chat;
 pub(crate) mod class;
 pub(crate) mod config;
 mod constraint;
+mod gguf;
 pub(crate) mod jinja;
+mod lexicon;
 mod offsets;
 mod prompt;
 mod stream;

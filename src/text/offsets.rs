@@ -6,6 +6,7 @@ use std::iter;
 use tokenizers::pipeline::{Normalize, Normalizer};
 use tokenizers::vocab::AddedToken;
 
+use super::lexicon::Lexicon;
 use super::stream::take_unfinished;
 use super::vocabulary::{Vocabulary, untokenizable};
 use crate::Result;

@@ -1,6 +1,6 @@
 //! A model's tokenizer and chat template, put together from its files.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::json;
 
@@ -8,8 +8,9 @@ use super::chat::{ChatFormat, ChatTemplates};
 use super::class::{self, Class};
 use super::config::{self, Tokens};
 use super::constraint::Trie;
+use super::lexicon::Lexicon;
 use super::vocabulary::{self, Infilling, Vocabulary};
-use super::{Chat, Prompt, offsets};
+use super::{Chat, Prompt, gguf};
 use crate::checkpoint::{self, Checkpoint, TOKENIZER};
 use crate::numerics::digest::Digest;
 use crate::{Error, Result};
@@ -26,11 +27,14 @@ use crate::{Error, Result};
 /// # Ok::<(), samebits::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Tokenizer(pub(super) Arc<Parts>);
+pub struct Tokenizer(pub(super) Arc<Parts>, Arc<LazyTrie>);
+
+/// Built for the first constraint.
+type LazyTrie = OnceLock<Result<Arc<Trie>>>;
 
 /// All that a [`Tokenizer`] goes by. Older receipts are verified with one that is made of other parts.
 pub(crate) struct Parts {
-    pub vocabulary: Vocabulary,
+    pub vocabulary: Box<dyn Lexicon>,
     pub digest: Digest,
     pub chat_format: Option<Box<dyn ChatFormat>>,
     /// The text of `bos_token`.
@@ -43,6 +47,9 @@ pub(crate) struct Parts {
 impl Tokenizer {
     /// Reads the checkpoint's tokenizer and chat templates. It needs none of the weights.
     pub fn load(checkpoint: &Checkpoint) -> Result<Self> {
+        if let Some(file) = checkpoint.gguf() {
+            return gguf::parts(file, checkpoint).map(Self::from_parts);
+        }
         match Self::of_all_files(checkpoint) {
             // Older receipts bring their own tokenizer, so a file that they never read must not keep their model from
             // loading. No later receipt has this one's digest.
@@ -51,10 +58,15 @@ impl Tokenizer {
         }
     }
 
+    /// Refuses a GGUF whose kind of tokenizer isn't supported. It is quick, so it can come before loading the weights.
+    pub fn check(checkpoint: &Checkpoint) -> Result<()> {
+        checkpoint.gguf().map_or(Ok(()), |file| gguf::word_rule(file).map(drop))
+    }
+
     fn of_tokenizer_json(checkpoint: &Checkpoint) -> Result<Self> {
         let text = checkpoint.text(TOKENIZER)?;
         Ok(Self::from_parts(Parts {
-            vocabulary: Vocabulary::new(vocabulary::parse(&text)?, checkpoint)?,
+            vocabulary: Box::new(Vocabulary::new(vocabulary::parse(&text)?, checkpoint)?),
             digest: checkpoint::digest_of(&text),
             chat_format: None,
             start_token: None,
@@ -97,7 +109,7 @@ impl Tokenizer {
         end_tokens.extend(own_end.filter(|id| !checkpoint.end_tokens().contains(id)));
         let templates = ChatTemplates::load(checkpoint, &settings, tokens.by_name(), &vocabulary)?;
         Ok(Self::from_parts(Parts {
-            vocabulary,
+            vocabulary: Box::new(vocabulary),
             digest,
             chat_format: templates.map(|templates| Box::new(templates) as _),
             start_token: tokens.get("bos_token").map(String::from),
@@ -107,20 +119,23 @@ impl Tokenizer {
     }
 
     pub(crate) fn from_parts(parts: Parts) -> Self {
-        Self(Arc::new(parts))
+        Self(Arc::new(parts), Arc::default())
     }
 
     /// The ids of raw text, after the model's start token if it uses one and the text doesn't begin with it.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let has_start = self.0.start_token.as_ref().is_some_and(|start| text.starts_with(start));
-        self.0.vocabulary.ids(text, !has_start)
+        self.0.vocabulary.ids(text, !self.has_start(text))
+    }
+
+    fn has_start(&self, text: &str) -> bool {
+        self.0.start_token.as_ref().is_some_and(|start| text.starts_with(start))
     }
 
     /// Where each token of [`encode`](Self::encode) starts in `text`, counted in characters.
     ///
     /// The tokens of one character share its offset, and a start token that isn't in the text has 0.
     pub fn offsets(&self, text: &str) -> Result<Vec<usize>> {
-        offsets::in_text(&self.0.vocabulary, text, &self.encode(text)?)
+        self.0.vocabulary.offsets(text, !self.has_start(text))
     }
 
     /// The ids of a prompt in any form.
@@ -129,8 +144,7 @@ impl Tokenizer {
             // A start token alone would make a prompt of it.
             Prompt::Text(text) if text.is_empty() => Err(Error::Request("the prompt is empty".into())),
             Prompt::Text(text) => self.encode(text),
-            // The template writes the start token itself.
-            Prompt::Chat(chat) => self.0.vocabulary.ids(&self.render(chat)?, false),
+            Prompt::Chat(chat) => self.0.vocabulary.chat_ids(&self.render(chat)?),
             Prompt::TokenIds(ids) => Ok(ids.clone()),
         }
     }
@@ -167,8 +181,7 @@ impl Tokenizer {
     }
 
     pub(super) fn trie(&self) -> Result<&Arc<Trie>> {
-        let vocabulary = &self.0.vocabulary;
-        vocabulary.trie.get_or_init(|| Trie::new(vocabulary).map(Arc::new)).as_ref().map_err(Error::clone)
+        self.1.get_or_init(|| Trie::new(&*self.0.vocabulary).map(Arc::new)).as_ref().map_err(Error::clone)
     }
 
     /// The tokens that end an output: those of the model's configs, and then the tokenizer's own `eos_token`.

@@ -1,34 +1,26 @@
 //! tokenizer.json at work: text to ids, and ids to bytes.
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 use tokenizers::decoders::Decoder;
 use tokenizers::{DecodeOptions, EncodeOptions};
 
-use super::constraint::Trie;
+use super::lexicon::{Lexicon, SizeLimit};
+use super::offsets;
 use crate::checkpoint::{self, Checkpoint, TOKENIZER};
 use crate::ops::MAX_VOCABULARY;
 use crate::{Error, Result};
 
-/// Tokenizing takes up to 50 times a text's memory, so a text that no real tokens could fit in the context is refused.
-const BYTES_PER_POSITION: usize = 64;
-const LEAST_LIMIT: usize = 4 << 20;
-const MOST_LIMIT: usize = 16 << 20;
-
 pub(crate) struct Vocabulary {
     pub(super) inner: tokenizers::Tokenizer,
     spelling: Spelling,
-    /// The longest text that is tokenized.
-    max_bytes: usize,
+    limit: SizeLimit,
     /// Whether a special token in a prompt is tokenized as ordinary text.
     pub(super) splits_special_tokens: bool,
     /// Set if a token's offset leaves out its leading spaces.
     pub(super) trimming: Option<Trimming>,
     pub(super) infilling: Option<Infilling>,
-    /// Built for the first constraint.
-    pub(super) trie: OnceLock<Result<Arc<Trie>>>,
 }
 
 /// Code Llama's way to ask for the text that belongs in a gap.
@@ -40,7 +32,7 @@ pub(super) struct Infilling {
 }
 
 /// How the vocabulary writes bytes.
-enum Spelling {
+pub(super) enum Spelling {
     /// Each byte is one printable character.
     ByteLevel(HashMap<char, u8>),
     /// A space is `▁`, and a byte that has no token of its own is like `<0x0A>`.
@@ -82,40 +74,8 @@ impl Vocabulary {
         let spelling = inner.get_decoder().and_then(Spelling::of).ok_or_else(|| {
             Error::Model(format!("{TOKENIZER}: only byte-level and SentencePiece decoders are supported"))
         })?;
-        let max_bytes = (checkpoint.config().context * BYTES_PER_POSITION).clamp(LEAST_LIMIT, MOST_LIMIT);
-        Ok(Self {
-            inner,
-            spelling,
-            max_bytes,
-            splits_special_tokens: false,
-            trimming,
-            infilling: None,
-            trie: OnceLock::new(),
-        })
-    }
-
-    /// One more than the highest id.
-    pub(super) fn len(&self) -> u32 {
-        self.inner.get_vocab(true).map(|(_, id)| id + 1).max().unwrap_or(0)
-    }
-
-    /// With `framed`, the ids include those that the tokenizer puts around every text, such as a start token.
-    pub(super) fn ids(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
-        let most = self.max_bytes;
-        if text.len() > most {
-            return Err(Error::Request(format!("the prompt has {} bytes; the most is {most}", text.len())));
-        }
-        let Some(Infilling { gap, markers: [prefix, suffix, middle] }) = &self.infilling else {
-            return self.plain_ids(text, framed);
-        };
-        match text.splitn(3, gap).collect::<Vec<_>>()[..] {
-            [whole] | [whole, ""] => self.plain_ids(whole, framed),
-            [before, after] => {
-                let (before, after) = (self.plain_ids(&format!(" {before}"), false)?, self.plain_ids(after, false)?);
-                Ok([self.plain_ids("", framed)?, vec![*prefix], before, vec![*suffix], after, vec![*middle]].concat())
-            }
-            _ => Err(Error::Request(format!("the prompt may have only one {gap}"))),
-        }
+        let limit = SizeLimit::of(checkpoint);
+        Ok(Self { inner, spelling, limit, splits_special_tokens: false, trimming, infilling: None })
     }
 
     fn plain_ids(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
@@ -129,40 +89,8 @@ impl Vocabulary {
         Ok(encodings.iter().flat_map(|encoding| encoding.ids()).copied().collect())
     }
 
-    /// The bytes of a token, special or not.
-    pub(super) fn token_bytes(&self, id: u32) -> Vec<u8> {
-        self.bytes(id, &DecodeOptions::keep_specials())
-    }
-
-    /// The bytes of a token, or none for a special one.
-    pub(super) fn output_bytes(&self, id: u32) -> Vec<u8> {
-        self.bytes(id, &DecodeOptions::default())
-    }
-
-    /// [`output_bytes`](Self::output_bytes) at the start of a text, where a SentencePiece decoder may drop a space.
-    pub(super) fn opening_bytes(&self, id: u32) -> Vec<u8> {
-        let bytes = self.output_bytes(id);
-        match self.spelling {
-            Spelling::SentencePiece if bytes.starts_with(b" ") => {
-                self.inner.decode(&[id], &DecodeOptions::default()).map_or(bytes, String::into_bytes)
-            }
-            _ => bytes,
-        }
-    }
-
     fn bytes(&self, id: u32, options: &DecodeOptions) -> Vec<u8> {
-        let token = self.inner.decode_tokens(&[id], options).pop().unwrap_or_default();
-        match &self.spelling {
-            // An added token is written as it is, and may be outside the alphabet.
-            Spelling::ByteLevel(alphabet) => {
-                token.chars().map(|c| alphabet.get(&c).copied()).collect::<Option<_>>().unwrap_or_else(|| token.into())
-            }
-            Spelling::SentencePiece => {
-                let hex = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
-                let byte = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok());
-                byte.map_or_else(|| token.replace('▁', " ").into(), |byte| vec![byte])
-            }
-        }
+        self.spelling.bytes(self.inner.decode_tokens(&[id], options).pop().unwrap_or_default())
     }
 
     /// A character of normalised text as [`token_bytes`](Self::token_bytes) gives it back.
@@ -174,14 +102,81 @@ impl Vocabulary {
     }
 }
 
+impl Lexicon for Vocabulary {
+    fn len(&self) -> u32 {
+        self.inner.get_vocab(true).map(|(_, id)| id + 1).max().unwrap_or(0)
+    }
+
+    fn ids(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
+        self.limit.check(text)?;
+        let Some(Infilling { gap, markers: [prefix, suffix, middle] }) = &self.infilling else {
+            return self.plain_ids(text, framed);
+        };
+        match text.splitn(3, gap).collect::<Vec<_>>()[..] {
+            [whole] | [whole, ""] => self.plain_ids(whole, framed),
+            [before, after] => {
+                let (before, after) = (self.plain_ids(&format!(" {before}"), false)?, self.plain_ids(after, false)?);
+                Ok([self.plain_ids("", framed)?, vec![*prefix], before, vec![*suffix], after, vec![*middle]].concat())
+            }
+            _ => Err(Error::Request(format!("the prompt may have only one {gap}"))),
+        }
+    }
+
+    fn chat_ids(&self, text: &str) -> Result<Vec<u32>> {
+        // The template writes the start token itself.
+        self.ids(text, false)
+    }
+
+    fn offsets(&self, text: &str, framed: bool) -> Result<Vec<usize>> {
+        offsets::in_text(self, text, &self.ids(text, framed)?)
+    }
+
+    fn token_bytes(&self, id: u32) -> Vec<u8> {
+        self.bytes(id, &DecodeOptions::keep_specials())
+    }
+
+    fn output_bytes(&self, id: u32) -> Vec<u8> {
+        self.bytes(id, &DecodeOptions::default())
+    }
+
+    fn opening_bytes(&self, id: u32) -> Vec<u8> {
+        let bytes = self.output_bytes(id);
+        match self.spelling {
+            Spelling::SentencePiece if bytes.starts_with(b" ") => {
+                self.inner.decode(&[id], &DecodeOptions::default()).map_or(bytes, String::into_bytes)
+            }
+            _ => bytes,
+        }
+    }
+}
+
 pub(super) fn untokenizable(error: tokenizers::Error) -> Error {
     Error::Request(format!("the prompt can't be tokenized: {error}"))
 }
 
 impl Spelling {
+    pub(super) fn byte_level() -> Self {
+        Self::ByteLevel(checkpoint::byte_alphabet().zip(0..=u8::MAX).collect())
+    }
+
+    /// The bytes that a token's text stands for.
+    pub(super) fn bytes(&self, token: String) -> Vec<u8> {
+        match self {
+            // An added token is written as it is, and may be outside the alphabet.
+            Self::ByteLevel(alphabet) => {
+                token.chars().map(|c| alphabet.get(&c).copied()).collect::<Option<_>>().unwrap_or_else(|| token.into())
+            }
+            Self::SentencePiece => {
+                let hex = token.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+                let byte = hex.and_then(|hex| u8::from_str_radix(hex, 16).ok());
+                byte.map_or_else(|| token.replace('▁', " ").into(), |byte| vec![byte])
+            }
+        }
+    }
+
     fn of(decoder: &Decoder) -> Option<Self> {
         match decoder {
-            Decoder::ByteLevel(_) => Some(Self::ByteLevel(checkpoint::byte_alphabet().zip(0..=u8::MAX).collect())),
+            Decoder::ByteLevel(_) => Some(Self::byte_level()),
             Decoder::Metaspace(_) | Decoder::ByteFallback(_) => Some(Self::SentencePiece),
             Decoder::Sequence(members) => members.iter().find_map(Self::of),
             _ => None,

@@ -4,6 +4,7 @@
 mod batch;
 mod commands;
 mod files;
+mod gguf;
 mod hub;
 #[cfg(target_os = "linux")]
 mod limits;

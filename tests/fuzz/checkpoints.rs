@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{Mutator, copy_of, fuzz, load, read_json};
 
-fn run(folder: &Path) -> samebits::Result<()> {
+pub fn run(folder: &Path) -> samebits::Result<()> {
     let mut engine = load(folder)?;
     let parameters = Settings { max_tokens: Some(2), ..Settings::default() }.resolve(engine.model().checkpoint())?;
     let job = Job::new(Prompt::Chat(Chat::user("Hé")), parameters, engine.tokenizer())?;

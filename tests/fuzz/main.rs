@@ -6,6 +6,7 @@
 
 mod checkpoints;
 mod files;
+mod gguf;
 mod mutate;
 mod network;
 
@@ -83,6 +84,10 @@ fn short_llama() -> TempDir {
 }
 
 fn load(folder: &Path) -> samebits::Result<Engine> {
-    let device = Device::open(DeviceOptions { target: Target::Cpu, threads: Some(1), ..DeviceOptions::default() })?;
-    Engine::load(&Checkpoint::open(folder.to_str().unwrap())?, device)
+    let checkpoint = Checkpoint::open(folder.to_str().unwrap())?;
+    let numerics = checkpoint.default_numerics();
+    Engine::load(
+        &checkpoint,
+        Device::open(DeviceOptions { target: Target::Cpu, isa: None, threads: Some(1), numerics })?,
+    )
 }

@@ -226,8 +226,7 @@ fn damaged_and_foreign_files_are_refused_by_name() {
     }
     fs::rename(&path, model.path().join("pytorch_model.bin")).unwrap();
     assert_refused(&model, &["pickle", "safetensors"]);
-    fs::write(model.path().join("model.gguf"), "GGUF").unwrap();
-    assert!(open(&model.path().join("model.gguf")).err().unwrap().to_string().contains("a GGUF file"));
+    assert!(open(&model.path().join("pytorch_model.bin")).err().unwrap().to_string().contains("a pickle file"));
     fs::write(model.path().join("config.json"), "{").unwrap();
     assert_refused(&model, &["config.json is damaged"]);
 }

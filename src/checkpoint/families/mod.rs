@@ -70,7 +70,7 @@ const TOWERS: [&str; 8] = [
     "visual",
 ];
 
-const MAX_LAYERS: usize = 1024;
+pub(super) const MAX_LAYERS: usize = 1024;
 
 /// Fields by which other architectures, some of them labelled `llama`, change the arithmetic.
 const FOREIGN_FIELDS: [&str; 13] = [

@@ -7,6 +7,7 @@
 mod blob;
 mod client;
 mod environment;
+mod gguf;
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -46,6 +47,15 @@ enum Unknown {
 
 impl Snapshot {
     pub fn open(id: &str, options: &OpenOptions) -> Result<Self> {
+        let mut snapshot = Self::as_cached(id, options)?;
+        if !snapshot.folder().join(CONFIG).is_file() {
+            snapshot.settle_commit().map_err(|cause| snapshot.explain(CONFIG, cause))?;
+        }
+        Ok(snapshot)
+    }
+
+    /// The commit that the cache has for the revision, or else the revision itself.
+    fn as_cached(id: &str, options: &OpenOptions) -> Result<Self> {
         if id.split('/').count() > 2 || !id.split('/').all(is_name) {
             return Err(Error::Model(format!("there is no model folder {id:?}, and it is not a hub id either")));
         }
@@ -56,29 +66,29 @@ impl Snapshot {
         }
         let root = environment::cache().join(format!("models--{}", id.replace('/', "--")));
         let cached = fs::read_to_string(root.join("refs").join(revision)).ok();
-        let mut snapshot = Self {
+        Ok(Self {
             id: id.into(),
             commit: cached.as_deref().map(str::trim).filter(|commit| is_name(commit)).unwrap_or(revision).into(),
             root,
             checked: Mutex::default(),
             client: OnceLock::new(),
             on_download: options.on_download.clone(),
-        };
-        if !snapshot.folder().join(CONFIG).is_file() {
-            snapshot.settle_commit().map_err(|cause| snapshot.explain(CONFIG, cause))?;
-        }
-        Ok(snapshot)
+        })
     }
 
     /// Downloads config.json, which fixes the commit that all other files come from.
     fn settle_commit(&mut self) -> Result<(), Unknown> {
-        let commit = match self.download(CONFIG) {
+        match self.download(CONFIG) {
             // The listing tells a missing model from one that has other files.
             Err(Unknown::Failed(Failure::NoSuchFile | Failure::Status(StatusCode::NOT_FOUND))) => {
-                return self.files().map(drop);
+                self.files().map(drop)
             }
-            commit => commit?,
-        };
+            commit => self.pin(commit?),
+        }
+    }
+
+    /// Records the commit that the revision stands for.
+    fn pin(&mut self, commit: String) -> Result<(), Unknown> {
         if commit != self.commit {
             let reference = self.root.join("refs").join(&self.commit);
             write(&reference, &commit).map_err(|error| Unknown::Failed(error.into()))?;

@@ -106,7 +106,7 @@ impl Args {
         if checkpoint.revision().is_some() {
             receipt.check_config(&checkpoint).map_err(Verdict::OtherModel)?;
         }
-        let numerics = setup.profile.parse().context("numerics.profile").map_err(&mut give_up)?;
+        let numerics = Some(setup.profile.parse().context("numerics.profile").map_err(&mut give_up)?);
         self.engine
             .engine(&checkpoint, &DeviceArgs { numerics, numerics_from_receipt: true, ..self.device.clone() })
             .map_err(give_up)
@@ -119,8 +119,8 @@ impl Args {
         }
         // A receipt with no commit is from a folder, whose name is private and means something else on the hub.
         ensure!(
-            revision.is_some() || Path::new(model).is_dir() || RANDOM_MODELS.contains(&model.as_str()),
-            "the receipt's model was the folder {model:?}, which isn't here; give a copy of it with --model"
+            revision.is_some() || Path::new(model).exists() || RANDOM_MODELS.iter().any(|name| model.starts_with(name)),
+            "the receipt's model was the file or folder {model:?}, which isn't here; give a copy of it with --model"
         );
         args.checkpoint().context("can't open the receipt's model, which --model can point to")
     }

@@ -46,7 +46,7 @@ pub(super) fn tokenizer(checkpoint: &Checkpoint) -> Result<Tokenizer> {
     let template = template_source(checkpoint, &settings)?.map(|source| Template::new(source, DIALECT));
     Ok(Tokenizer::from_parts(Parts {
         digest: checkpoint::digest_of(&hashed),
-        vocabulary: Vocabulary::new(file, checkpoint)?,
+        vocabulary: Box::new(Vocabulary::new(file, checkpoint)?),
         chat_format: template.map(|template| Box::new(OneTemplate { template, special_tokens }) as _),
         start_token,
         end_tokens: checkpoint.end_tokens().to_vec(),

@@ -59,18 +59,23 @@ impl ChatTemplates {
         if sources.is_empty() {
             sources = embedded_templates(settings)?;
         }
-        let compile = |(name, source)| (name, Template::new(source, Dialect::JINJA2));
-        let by_name: BTreeMap<_, _> = sources.into_iter().map(compile).collect();
-
-        let mut sanitized_tokens = Vec::new();
+        let Some(mut templates) = Self::new(sources, special_tokens) else { return Ok(None) };
+        let Self { by_name, sanitized_tokens, .. } = &mut templates;
         if settings.or("sanitize_control_tokens", false)? {
-            sanitized_tokens = settings.or("chat_control_tokens", Vec::new())?;
+            *sanitized_tokens = settings.or("chat_control_tokens", Vec::new())?;
             let in_template = |token: &str| by_name.values().any(|template| template.source().contains(token));
             let added = vocabulary.inner.get_added_vocabulary().get_added_tokens_decoder().map(|added| added.1);
             let control = added.filter(|token| token.special || in_template(&token.content));
             sanitized_tokens.extend(control.map(|token| token.content));
         }
-        Ok((!by_name.is_empty()).then_some(Self { by_name, special_tokens, sanitized_tokens }))
+        Ok(Some(templates))
+    }
+
+    /// The templates with these names and sources, if there are any.
+    pub fn new(sources: Vec<(String, String)>, special_tokens: BTreeMap<String, String>) -> Option<Self> {
+        let compile = |(name, source)| (name, Template::new(source, Dialect::JINJA2));
+        let by_name: BTreeMap<_, _> = sources.into_iter().map(compile).collect();
+        (!by_name.is_empty()).then_some(Self { by_name, special_tokens, sanitized_tokens: Vec::new() })
     }
 
     /// The template that the conversation names; else `tool_use` if it has tools; else the default.

@@ -7,7 +7,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 
 use super::refuse;
 use crate::Result;
-use crate::text::vocabulary::Vocabulary;
+use crate::text::lexicon::Lexicon;
 
 /// Each state takes up to 2 kB, for as long as its request runs.
 const MAX_LEXER_STATES: usize = 50_000;
@@ -19,7 +19,7 @@ pub(crate) struct Trie {
 }
 
 impl Trie {
-    pub fn new(vocabulary: &Vocabulary) -> Result<Self> {
+    pub fn new(vocabulary: &dyn Lexicon) -> Result<Self> {
         let spell = |token| match vocabulary.output_bytes(token) {
             text if !text.is_empty() => text,
             _ => special(&vocabulary.token_bytes(token)),

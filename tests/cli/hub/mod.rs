@@ -1,5 +1,6 @@
 //! Downloads and the cache, against a stand-in for the hub.
 
+mod gguf;
 mod stand_in;
 
 use std::fs::{self, File};

@@ -1,6 +1,8 @@
 //! A stand-in for the hub. It serves the tiny sharded Llama as `test/open`, and as `test/gated` to holders of the token.
+//! `test/ggufs` has whatever a test publishes.
 //! Like the real one, it redirects weights to another origin, and tags them with SHA-256 and the rest with Git's SHA-1.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -43,6 +45,7 @@ struct State {
     /// The status of every answer, as when the token or the mirror has changed.
     refusal: Option<u16>,
     storage: String,
+    ggufs: BTreeMap<String, Vec<u8>>,
 }
 
 impl Hub {
@@ -68,6 +71,10 @@ impl Hub {
         self.command(&format!("generate --prompt Hi --max-tokens 2 --json --device cpu {flags}"))
     }
 
+    pub fn publish_ggufs(&self, files: impl IntoIterator<Item = (String, Vec<u8>)>) {
+        self.state.lock().unwrap().ggufs.extend(files);
+    }
+
     pub fn set_fault(&self, fault: Option<(&'static str, Fault)>) {
         self.state.lock().unwrap().fault = fault;
     }
@@ -86,8 +93,27 @@ pub fn original(file: &str) -> std::io::Result<Vec<u8>> {
 }
 
 pub fn etag(file: &str) -> String {
-    let content = original(file).unwrap_or_default();
-    let hash = if file.ends_with(".safetensors") {
+    etag_of(file, original(file).unwrap_or_default())
+}
+
+fn is_large(file: &str) -> bool {
+    file.ends_with(".safetensors") || file.ends_with(".gguf")
+}
+
+/// The content of the file, or of the listing, that a request asks for.
+fn content(request: &str, file: &str, ggufs: &BTreeMap<String, Vec<u8>>) -> Option<Vec<u8>> {
+    if request.contains("/api/models/test/ggufs/") {
+        let siblings: Vec<_> = ggufs.keys().map(|name| serde_json::json!({"rfilename": name})).collect();
+        Some(serde_json::json!({"siblings": siblings}).to_string().into())
+    } else if request.contains("/test/ggufs/") || file.ends_with(".gguf") {
+        ggufs.iter().find(|(name, _)| name.rsplit('/').next() == Some(file)).map(|(_, bytes)| bytes.clone())
+    } else {
+        original(file).ok()
+    }
+}
+
+fn etag_of(file: &str, content: Vec<u8>) -> String {
+    let hash = if is_large(file) {
         Sha256::digest(content).to_vec()
     } else {
         Sha1::digest([format!("blob {}\0", content.len()).into_bytes(), content].concat()).to_vec()
@@ -110,16 +136,17 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) {
     let has_token = head.iter().any(|line| line.ends_with(TOKEN));
     let is_stored = request.contains("/storage/");
     let is_known = ["main", "v1", COMMIT].iter().any(|revision| request.contains(&format!("/resolve/{revision}/")));
-    let (commit, etag) = (format!("X-Repo-Commit: {COMMIT}\r\n"), etag(file));
-    let (status, headers, mut body) = match (original(file), fault) {
+    let content = content(request, file, &state.lock().unwrap().ggufs);
+    let (commit, etag) = (format!("X-Repo-Commit: {COMMIT}\r\n"), etag_of(file, content.clone().unwrap_or_default()));
+    let (status, headers, mut body) = match (content, fault) {
         _ if refusal.is_some() => (refusal.unwrap(), String::new(), Vec::new()),
         _ if (request.contains("gated") && !has_token) || (is_stored && has_token) => (401, String::new(), Vec::new()),
-        (Ok(body), _) if is_known && file.ends_with(".safetensors") => {
+        (Some(body), _) if is_known && is_large(file) => {
             let linked = format!("X-Linked-ETag: \"{etag}\"\r\nX-Linked-Size: {}\r\n", body.len());
             (302, format!("{commit}{linked}Location: {storage}/storage/{file}\r\n"), b"Found".into())
         }
         (_, Some(Fault::Page(status))) => (status, String::new(), b"<html>Sorry</html>".into()),
-        (Ok(body), _) if is_known || is_stored => {
+        (Some(body), _) if is_known || is_stored || request.contains("/api/") => {
             (if start.is_some() { 206 } else { 200 }, format!("{commit}ETag: \"{etag}\"\r\n"), body)
         }
         _ => (404, String::new(), Vec::new()),

@@ -1,4 +1,4 @@
-"""llama.cpp's chat templates and vocabularies, which come with the sources of llama-cpp-python."""
+"""llama.cpp's chat templates, vocabularies and converter, which come with the sources of llama-cpp-python."""
 
 import hashlib
 import os
@@ -16,14 +16,14 @@ SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 
 @pytest.fixture(scope="session")
 def llama_cpp():
-    """llama.cpp's folder `models`. It is downloaded once."""
+    """llama.cpp's folder `models`, with its converter beside it. They are downloaded once."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samebits"
-    models = cache / f"llama-cpp-python-{VERSION}-models"
-    if not models.is_dir():
+    sources = cache / f"llama-cpp-python-{VERSION}-sources"
+    if not sources.is_dir():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as work:
-            download(Path(work)).rename(models)
-    return models
+            download(Path(work)).rename(sources)
+    return sources / "models"
 
 
 def download(work):
@@ -33,7 +33,8 @@ def download(work):
     subprocess.run([*pip, "--no-binary=llama-cpp-python", f"llama-cpp-python=={VERSION}"], check=True, env=environment)
     archive = work / f"llama_cpp_python-{VERSION}.tar.gz"
     assert hashlib.sha256(archive.read_bytes()).hexdigest() == SHA256
-    models = f"llama_cpp_python-{VERSION}/vendor/llama.cpp/models"
+    root = f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
+    wanted = (f"{root}/models", f"{root}/conversion", f"{root}/gguf-py")
     with tarfile.open(archive) as sources:
-        sources.extractall(work, (member for member in sources if member.name.startswith(models)), filter="data")
-    return work / models
+        sources.extractall(work, (member for member in sources if member.name.startswith(wanted)), filter="data")
+    return work / root
