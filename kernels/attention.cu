@@ -69,27 +69,22 @@ struct PrepareAndPrefetch : PrepareUsualHeads {
     }
 };
 
-// Merges the partial results of a piece's spans, left to right. A block takes one query, a thread one element, and
-// `blocks` is the most rows in a piece.
+// Merges the partial results of a piece's spans, left to right. A block takes one query, and a thread one element.
 struct MergeSpans : Kernel {
     static constexpr u32 THREADS = MAX_HEAD_DIM;
     using Args = AttendArgs;
 
     static INLINE void run(const Args& args, Shared&) {
-        const Piece piece = args.pieces[blockIdx.x / (args.blocks * args.heads)];
-        const size_t row = blockIdx.x / args.heads % args.blocks, head = blockIdx.x % args.heads;
-        const u32 spans = (piece.position + piece.rows - 1) / args.span + 1;
-        if (spans == 1 || row >= piece.rows || threadIdx.x >= args.head_dim) return;
+        const Spans spans(args, blockIdx.x);
+        if (spans.count == 0 || threadIdx.x >= args.head_dim) return;
         Running softmax;
         float output = 0.0f;
 #pragma unroll 4
-        for (u32 span = 0; span < spans; ++span) {
-            const float* partial = args.partials.row((piece.partial + span * piece.rows + row) * args.heads + head);
-            output = softmax.merge(*reinterpret_cast<const Running*>(partial + args.cache.cols))(output,
-                                                                                                 partial[threadIdx.x]);
+        for (u32 span = 0; span < spans.count; ++span) {
+            output = softmax.merge(spans.softmax(span))(output, spans.output(span)[threadIdx.x]);
         }
-        const Ending ending(args, softmax, piece.row + row, head);
-        args.out.store(piece.row + row, head * args.head_dim + threadIdx.x, ending(output, threadIdx.x));
+        const Ending ending(args, softmax, spans.row, spans.head);
+        args.out.store(spans.row, spans.head * args.head_dim + threadIdx.x, ending(output, threadIdx.x));
     }
 };
 

@@ -1,7 +1,7 @@
-// What both profiles' attention kernels share: a block's work, the ring of keys and values, and the online softmax.
+// What all profiles' attention kernels share: a block's work, the ring of keys and values, and the online softmax.
 //
-// The cache is [layer][page][key head][keys, values][position][padded head]. A query is one head of one row. A block
-// takes neighbouring queries that share a key head, so a group's heads read each key once.
+// A cache of floats is [layer][page][key head][keys, values][position][padded head]. A query is one head of one row. A
+// block takes neighbouring queries that share a key head, so a group's heads read each key once.
 
 #pragma once
 
@@ -81,9 +81,22 @@ struct Ending {
         if (args.gates.data) gates = args.gates.row(row) + (2 * static_cast<size_t>(head) + 1) * args.head_dim;
     }
 
-    INLINE float operator()(float output, u32 element) const {
-        const float y = __fdiv_rn(output, total) + 0.0f;
-        return gates ? __fdiv_rn(y, 1.0f + exponential(-gates[element])) : y;
+    INLINE float divide(float output) const { return __fdiv_rn(output, total); }
+
+    INLINE float gate(float y, u32 element) const {
+        return gates ? __fdiv_rn(y + 0.0f, 1.0f + exponential(-gates[element])) : y + 0.0f;
+    }
+
+    INLINE float operator()(float output, u32 element) const { return gate(divide(output), element); }
+};
+
+// A warp writes one query head's result, where `output(i)` is an element before its ending.
+struct FloatWriter {
+    template <class Output>
+    static INLINE void write(const AttendArgs& args, Ending ending, size_t row, size_t head, Output output) {
+        for (u32 i = lane_id(); i < args.head_dim; i += WARP) {
+            args.out.store(row, head * args.head_dim + i, ending(output(i), i));
+        }
     }
 };
 
@@ -126,6 +139,7 @@ struct Work {
     INLINE bool sees(u32 position, u32 key) const { return position - key < args.window; }
 
     // Writes the results, once the block has put them in shared memory as `outputs[query * pitch + element]`.
+    template <class Writer = FloatWriter>
     INLINE void finish(const Running* softmaxes, const float* outputs, u32 pitch) const {
         for (u32 query = warp_id(); query < queries; query += ATTENTION_THREADS / WARP) {
             const Running softmax = softmaxes[query];
@@ -133,27 +147,65 @@ struct Work {
             const size_t local_row = row(query), in_row = head(query);
             if (piece.span == Piece::WHOLE) {
                 const Ending ending(args, softmax, piece.row + local_row, in_row);
-                for (u32 i = lane_id(); i < args.head_dim; i += WARP) {
-                    args.out.store(piece.row + local_row, in_row * args.head_dim + i, ending(output[i], i));
-                }
+                Writer::write(args, ending, piece.row + local_row, in_row, [=](u32 i) { return output[i]; });
             } else {
                 float* partial = args.partials.row((piece.partial + local_row) * args.heads + in_row);
-                for (u32 i = lane_id(); i < args.head_dim; i += WARP) partial[i] = output[i];
+                for (u32 i = lane_id(); i < args.cache.cols; i += WARP) partial[i] = output[i];
                 if (lane_id() == 0) *reinterpret_cast<Running*>(partial + args.cache.cols) = softmax;
             }
         }
     }
 };
 
-// Streams a block's tiles through shared memory, WIDTH elements of the head at a time: a tile's keys, then its values.
-//
-// Each warp copies one page. Positions outside the block's range arrive as zeros, so an unwritten slot is never read.
-template <class T, u32 WIDTH, u32 STAGES>
-struct Ring {
+// The partial results that one query of a piece has, one for each span. `args.blocks` is the most rows in a piece.
+struct Spans {
+    const AttendArgs& args;
+    size_t row, head, first, stride;
+    u32 count;  // 0 if there is nothing to merge.
+
+    INLINE Spans(const AttendArgs& args, u32 query) : args(args), head(query % args.heads) {
+        const Piece piece = args.pieces[query / (args.blocks * args.heads)];
+        const size_t in_piece = query / args.heads % args.blocks;
+        row = piece.row + in_piece;
+        first = (piece.partial + in_piece) * args.heads + head;
+        stride = static_cast<size_t>(piece.rows) * args.heads;
+        count = (piece.position + piece.rows - 1) / args.span + 1;
+        if (count == 1 || in_piece >= piece.rows) count = 0;
+    }
+
+    INLINE const float* output(u32 span) const { return args.partials.row(first + span * stride); }
+    INLINE Running softmax(u32 span) const { return *reinterpret_cast<const Running*>(output(span) + args.cache.cols); }
+};
+
+// How a warp copies its page of a tile of floats: WIDTH elements of the keys or of the values. Positions outside the
+// block's range arrive as zeros, so an unwritten slot is never read.
+template <class T, u32 WIDTH>
+struct FloatPages {
     static constexpr u32 CHUNKS = WIDTH / Widened<T>::COUNT;
-    static constexpr u32 IN_FLIGHT = (STAGES - 1) * TILE * CHUNKS * 16;
     static_assert(CHUNKS >= 8 && CHUNKS <= WARP, "a row is swizzled, and a warp copies whole rows");
     using Stage = uint4[TILE][CHUNKS];
+
+    static INLINE void copy_page(Stage& stage, const Work& work, u32 tile, bool values, u32 slab) {
+        const AttendArgs& args = work.args;
+        const u32 first = tile + warp_id() * PAGE, row_chunks = args.cache.cols / Widened<T>::COUNT;
+        const u32 chunk = lane_id() % CHUNKS, in_head = slab * CHUNKS + chunk;
+        const u32 page = first < work.end ? __ldg(args.pages + work.piece.pages + first / PAGE) : 0;
+        const T* rows = args.cache.row<T>(cache_row(page, args.kv_heads, work.kv_head, values));
+        const u32 visible = in_head < row_chunks ? work.end - work.begin : 0, slot = lane_id() / CHUNKS;
+        const uint4* from = reinterpret_cast<const uint4*>(rows) + (slot * row_chunks + in_head);
+        const Swizzled<CHUNKS> to(stage, warp_id() * PAGE + slot, chunk);
+#pragma unroll
+        for (u32 i = 0; i < PAGE; i += WARP / CHUNKS, from += WARP / CHUNKS * row_chunks) {
+            copy_async(to.plus(i, 0), from, first + slot - work.begin + i < visible);
+        }
+    }
+};
+
+// Streams a block's tiles through shared memory, a slab of the head at a time: a tile's keys, then its values.
+template <class Pages, u32 STAGES>
+struct Ring : Pages {
+    using Stage = typename Pages::Stage;
+    static constexpr u32 IN_FLIGHT = (STAGES - 1) * sizeof(Stage);
 
     const Work& work;
     Stage* stages;
@@ -175,25 +227,10 @@ struct Ring {
     }
 
     INLINE void fill() {
-        if (tile < work.end) copy_page();
+        if (tile < work.end)
+            Pages::copy_page(stages[free], work, tile, part >= slabs, part >= slabs ? part - slabs : part);
         commit_copies();
         free = free + 1 == STAGES ? 0 : free + 1;
         if (++part == 2 * slabs) part = 0, tile += TILE;
-    }
-
-    INLINE void copy_page() const {
-        const AttendArgs& args = work.args;
-        const bool values = part >= slabs;
-        const u32 first = tile + warp_id() * PAGE, row_chunks = args.cache.cols / Widened<T>::COUNT;
-        const u32 chunk = lane_id() % CHUNKS, in_head = (values ? part - slabs : part) * CHUNKS + chunk;
-        const u32 page = first < work.end ? __ldg(args.pages + work.piece.pages + first / PAGE) : 0;
-        const T* rows = args.cache.row<T>(cache_row(page, args.kv_heads, work.kv_head, values));
-        const u32 visible = in_head < row_chunks ? work.end - work.begin : 0, slot = lane_id() / CHUNKS;
-        const uint4* from = reinterpret_cast<const uint4*>(rows) + (slot * row_chunks + in_head);
-        const Swizzled<CHUNKS> to(stages[free], warp_id() * PAGE + slot, chunk);
-#pragma unroll
-        for (u32 i = 0; i < PAGE; i += WARP / CHUNKS, from += WARP / CHUNKS * row_chunks) {
-            copy_async(to.plus(i, 0), from, first + slot - work.begin + i < visible);
-        }
     }
 };

@@ -15,7 +15,7 @@ struct PortableAttention : Kernel {
     static_assert(HEAD <= 2 * HEAD_SEGMENT, "a score is at most two chains");
     static_assert(TILE == 2 * WARP, "a lane holds two keys");
     using Args = AttendArgs;
-    using Tiles = Ring<T, SLAB, STAGES>;
+    using Tiles = Ring<FloatPages<T, SLAB>, STAGES>;
     using Stage = typename Tiles::Stage;
     static constexpr u32 IN_FLIGHT = Tiles::IN_FLIGHT;
     struct Shared {

@@ -3,6 +3,8 @@
 #include "activation.cu"
 #include "arrays.cu"
 #include "attention.cu"
+#include "attention_imma.cu"
+#include "attention_integer.cu"
 #include "attention_mma.cu"
 #include "attention_portable.cu"
 #include "copy.cu"

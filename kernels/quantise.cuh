@@ -31,14 +31,18 @@ struct Rotation {
         : length(lesser<size_t>((cols + STEP - 1) / STEP * STEP - segment * SEGMENT, SEGMENT)) {}
 
     // A value's block is named by the highest bit in which its place differs from the length.
-    INLINE void scale(float (&v)[OWN_VALUES]) const {
-        const u32 first = OWN_VALUES * lane_id(), differs = first ^ length;
+    INLINE float factor(u32 place) const {
+        const u32 differs = place ^ length;
         const float norm = differs >= 256   ? 0.0625f
                            : differs >= 128 ? 0.088388346f
                            : differs >= 64  ? 0.125f
                                             : 0.17677669f;
+        return __popc(place & place >> 1 & 0x55) % 2 ? -norm : norm;
+    }
+
+    INLINE void scale(float (&v)[OWN_VALUES]) const {
 #pragma unroll
-        for (u32 j = 0; j < OWN_VALUES; ++j) v[j] *= __popc((first + j) & (first + j) >> 1 & 0x55) % 2 ? -norm : norm;
+        for (u32 j = 0; j < OWN_VALUES; ++j) v[j] *= factor(OWN_VALUES * lane_id() + j);
     }
 
     INLINE void butterflies(float (&v)[OWN_VALUES]) const {
@@ -71,6 +75,12 @@ INLINE u32 round_to_bytes(float a, float b, float c, float d) {
     return __byte_perm(low_bytes(a, b), low_bytes(c, d), 0x5410);
 }
 
+// The scale of a group whose largest magnitude has these bits: 0 for a group of zeros, and NaN unless all are finite.
+INLINE float scale_of(u32 largest) {
+    const float magnitude = __uint_as_float(largest);
+    return !is_finite(magnitude) ? canonical_nan() : magnitude < 0x1p-100f ? 0.0f : magnitude * 0.007874016f;
+}
+
 // A whole warp writes one segment of `out`. `values(col)` gives a quad, and is asked only for those inside the row.
 template <class Values>
 INLINE void store_segment(const View& out, size_t row, u32 segment, Values values) {
@@ -94,11 +104,9 @@ INLINE void store_segment(const View& out, size_t row, u32 segment, Values value
     const u32 group_lanes = (out.grouping == Grouping::By32 ? STEP : SEGMENT) / OWN_VALUES;
     for (u32 lanes = 1; lanes < group_lanes; lanes *= 2) largest = greater(largest, across(largest, lanes));
 
-    const float magnitude = __uint_as_float(largest);
-    float scale = is_finite(magnitude) ? 0.0f : canonical_nan();
+    const float scale = scale_of(largest);
     uint2 integers = {0, 0};
-    if (is_finite(magnitude) && magnitude >= 0x1p-100f) {
-        scale = magnitude * 0.007874016f;
+    if (scale > 0.0f) {
         const float inverse = __fdiv_rn(1.0f, scale);
 #pragma unroll
         for (u32 j = 0; j < OWN_VALUES; ++j) v[j] *= inverse;

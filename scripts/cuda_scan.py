@@ -46,6 +46,7 @@ REQUIRED_SASS = {
     r"matmul_imma_8x16|matmul_mxfp4_[14]|matmul_mma_mxfp4.*": [r"CCTL\.E\.PF2"],
     r"matmul_mma.*": [MMA, r"LDSM\.16\.M88\.4", ASYNC_COPY, r"STG\.E\.128"],
     r"(prefill|decode)_mma.*": [MMA, r"LDSM\.16\.M88\.4", r"LDSM\.16\.MT88\.4", ASYNC_COPY, "SHFL"],
+    r"(prefill|decode)_imma.*": [INTEGER_MMA, r"IMMA\.16832\.U8\.S8", r"LDSM\.16\.M88\.4", ASYNC_COPY],
     r"(prefill|decode|attend_long)_(bf16|f32)": [ASYNC_COPY, r"LDS\.128", "FFMA", "SHFL"],
     r"matmul_(bf16|f32|mxfp4)_.*": [WIDE_LOAD, "FFMA", r"LDS\.128", r"STG\.E\.128"],
     r"sum_.*|best_of_parts|.*_norm|sample|route": [WIDE_LOAD, "SHFL"],

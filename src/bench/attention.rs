@@ -49,7 +49,7 @@ impl Heads {
     /// The work of `rows` rows that see `pairs` keys between them, of which `keys` are different.
     pub(super) fn cost(self, rows: usize, pairs: f64, keys: f64) -> Cost {
         let (queries, cached) = (self.heads * self.head_dim, 2 * self.kv_heads * self.head_dim);
-        let bytes = keys * (cached * self.operand.size()) as f64 + (rows * (2 * queries + cached) * 4) as f64;
+        let bytes = keys * (self.cache(1, 1).page_bytes() / PAGE) as f64 + (rows * (2 * queries + cached) * 4) as f64;
         Cost { flops: 4.0 * pairs * queries as f64, bytes }
     }
 

@@ -51,6 +51,7 @@ struct Cpu {
     vectors: Vectors,
     dots: Dots,
     integers: integer::Kernels,
+    attention_products: attention::Products,
     numerics: Numerics,
     order: Order,
     team: Team,
@@ -96,7 +97,11 @@ pub(crate) fn open(isa: Option<Isa>, threads: Option<usize>, numerics: Numerics)
 #[cfg(all(test, target_arch = "x86_64"))]
 pub(crate) fn open_vnni_stand_in() -> Result<Box<dyn Backend>> {
     let vectors = Vectors::new(Isa::Avx2).expect("the test needs AVX2");
-    Ok(Box::new(Cpu { integers: integer::VNNI_STAND_IN, ..Cpu::new((Isa::Avx2, vectors), Some(1), Numerics::Int8)? }))
+    Ok(Box::new(Cpu {
+        integers: integer::VNNI_STAND_IN,
+        attention_products: attention::VNNI_STAND_IN,
+        ..Cpu::new((Isa::Avx2, vectors), Some(1), Numerics::Int8)?
+    }))
 }
 
 impl Cpu {
@@ -106,6 +111,7 @@ impl Cpu {
         let (dots, integers, order) = (Dots { bf16, f32 }, integer::Kernels::new(vectors, isa), numerics.order());
         Ok(Self {
             integers,
+            attention_products: attention::Products::new(vectors, isa),
             isa,
             vectors,
             dots,

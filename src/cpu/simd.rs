@@ -236,7 +236,8 @@ pub(super) fn attention_weight<S: Simd>(t: f32x16<S>, operand: Operand) -> f32x1
     let exact = horner(&EXP2_POLYNOMIAL.map(|c| c / 2.0), fraction) * f32x16::from_words(shifted.to_words() << 23);
     // Veltkamp's splitting rounds to 8 bits, ties to even, in fewer steps than integer arithmetic takes.
     let split = exact * 65537.0;
-    t.simd_lt(EXP2_LOWEST).select(splat(t.simd, 0.0), split - (split - exact))
+    let weight = if operand == Operand::Bf16 { split - (split - exact) } else { exact };
+    t.simd_lt(EXP2_LOWEST).select(splat(t.simd, 0.0), weight)
 }
 
 /// [`math::power_of_two`](crate::numerics::math::power_of_two).

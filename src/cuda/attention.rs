@@ -1,19 +1,20 @@
 //! Launching attention: prepare the heads, attend for the prefills and the decodes, and merge the decodes' spans.
 
+mod kernels;
 mod prefetch;
+
+pub use kernels::cache_layer;
+use kernels::{Kernels, prepared_queries};
 
 use super::batch::{BatchLayout, Pieces};
 use super::candidates::Candidate;
 use super::driver::{Address, Buffer, narrow};
 use super::view::{View, optional};
 use super::wgmma::is_wgmma;
-use super::{Card, Cuda, WARP};
+use super::{Cuda, WARP};
 use crate::Result;
-use crate::numerics::{CHUNK, Numerics, Operand, SPAN};
-use crate::ops::{Attention, KvSource, NormScope, PAGE, Pool, PoolShape};
-
-/// Longer heads have kernels of their own.
-const USUAL_HEAD_DIM: usize = 256;
+use crate::numerics::{CHUNK, SPAN};
+use crate::ops::{Attention, KvSource, NormScope, Pool};
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -58,39 +59,13 @@ struct AttendArgs {
     cap: f32,
 }
 
-/// One layer of a cache, with a row for each key and each value.
-pub fn cache_layer(shape: PoolShape) -> View {
-    View::dense(shape.pages * shape.kv_heads * 2 * PAGE, shape.head_dim.next_multiple_of(16), shape.operand)
-}
-
-/// The kernels for prefill and for decode.
-fn kernels(card: &Card, numerics: Numerics, shape: PoolShape, has_cap: bool) -> [&'static str; 2] {
-    let is_long = shape.head_dim > USUAL_HEAD_DIM;
-    match (numerics, shape.operand) {
-        (Numerics::Portable, Operand::Bf16) if is_long => ["attend_long_bf16"; 2],
-        (Numerics::Portable, Operand::F32) if is_long => ["attend_long_f32"; 2],
-        (Numerics::Portable, Operand::Bf16) => ["prefill_bf16", "decode_bf16"],
-        (Numerics::Portable, Operand::F32) => ["prefill_f32", "decode_f32"],
-        (Numerics::Hopper | Numerics::Ampere, Operand::Bf16) => match shape.head_dim {
-            _ if is_long || has_cap => ["decode_mma_512"; 2],
-            ..=64 => ["prefill_mma_64", "decode_mma_64"],
-            65..=128 => ["prefill_mma_128", "decode_mma_128"],
-            129.. if card.is_hopper() => ["prefill_mma_256", "decode_mma_256"],
-            129.. => ["decode_mma_256_lean"; 2],
-        },
-        (Numerics::Hopper | Numerics::Ampere, Operand::F32) | (Numerics::Int8, _) | (_, Operand::Int8) => {
-            unreachable!("`Device` refuses such a cache")
-        }
-    }
-}
-
 impl Cuda {
     pub(super) fn run_attention(&mut self, qkv: View, attention: Attention, cache: &Pool, out: View) -> Result<()> {
         let (layout, shape, heads) = (attention.batch.layout(), cache.shape, attention.heads);
         self.graphs.batch_used(layout);
         narrow(heads * layout.prefills.most_rows.max(layout.decodes.most_rows))?;
         let layer = cache_layer(shape);
-        let queries = View::dense(qkv.rows * heads, layer.cols, shape.operand);
+        let queries = prepared_queries(qkv.rows * heads, shape);
         let partials = View::plain(layout.spans.count * layout.spans.most_rows * heads, layer.cols + 2);
         let [queries_data, partials_data, row_scales] =
             self.scratch([queries.bytes(), partials.bytes(), 8 * qkv.rows])?;
@@ -112,18 +87,17 @@ impl Cuda {
             scale: attention.score_scale(),
             cap: attention.score_cap().unwrap_or(0.0),
         };
-        self.prepare_heads(qkv, attention, args, row_scales)?;
-
-        let [prefill, decode] = kernels(&self.card, self.numerics, shape, attention.soft_cap.is_some());
-        let wgmma = self.wgmma_prefill(shape.head_dim).filter(|_| attention.soft_cap.is_none());
-        self.attend_pieces(wgmma.unwrap_or(prefill), layout.prefills, args)?;
+        let Kernels { prepare, prefill, decode, merge: (merge, merging_threads) } =
+            self.attention_kernels(attention, shape);
+        self.prepare_heads(prepare, (qkv, row_scales), attention, args)?;
+        self.attend_pieces(prefill, layout.prefills, args)?;
         if !self.splits_decodes(layout, args) {
             return self.attend_pieces(decode, layout.decodes, args);
         }
         self.attend_pieces(decode, layout.spans, args)?;
         let Pieces { list, count, most_rows } = layout.decodes;
         let args = AttendArgs { pieces: list, blocks: most_rows as u32, ..args };
-        self.launch("merge_spans", count * most_rows * heads, shape.head_dim, args)
+        self.launch(merge, count * most_rows * heads, merging_threads, args)
     }
 
     /// The batch was cut at the profile's spans. With the control's, each block runs through all of its own.
@@ -136,10 +110,10 @@ impl Cuda {
 
     fn prepare_heads(
         &mut self,
-        qkv: View,
+        kernel: &'static str,
+        (qkv, row_scales): (View, Address),
         attention: Attention,
         attend: AttendArgs,
-        row_scales: Address,
     ) -> Result<()> {
         let AttendArgs { queries, cache, heads, kv_heads, head_dim, .. } = attend;
         let columns = attention.columns(kv_heads as usize, head_dim as usize);
@@ -167,7 +141,6 @@ impl Cuda {
         if scope == Some(NormScope::Row) {
             self.launch("scale_rows", 2 * qkv.rows, columns.queries.len().div_ceil(CHUNK) * WARP, args)?;
         }
-        let kernel = if head_dim as usize > USUAL_HEAD_DIM { "prepare_long_heads" } else { "prepare_heads" };
         let threads = self.kernel(kernel)?.threads;
         let blocks = (qkv.rows * (heads + kv_heads) as usize * WARP).div_ceil(threads);
         let layout = attention.batch.layout();

@@ -150,10 +150,11 @@ impl Backend for Cuda {
         self.refill_weights(source, weights.data.get_mut())
     }
 
-    /// A position that was never written reads as NaN, as in the reference.
+    /// A position that was never written reads as NaN, as in the reference. Among integers it is zeros, since a masked
+    /// value's scale must be finite.
     fn allocate_cache(&mut self, shape: PoolShape) -> Result<Opaque> {
         let buffer = Buffer::new(&self.context, shape.layers * cache_layer(shape).bytes(), "the KV cache on the GPU")?;
-        self.stream.fill(buffer.address, 0xff, buffer.bytes)?;
+        self.stream.fill(buffer.address, if shape.operand == Operand::Int8 { 0 } else { 0xff }, buffer.bytes)?;
         Ok(Opaque::new(buffer))
     }
 

@@ -76,17 +76,23 @@ pub(crate) fn power_of_two(n: f32) -> f32 {
     if n >= -126.0 { f32::from_bits(((n as i32 + 127) as u32) << 23) } else { 0.0 }
 }
 
-/// The attention weight 2^t for t <= 0, as an operand.
+/// The attention weight 2^t for t <= 0, as an operand. In `int8` it is quantised later, with its tile.
 #[inline]
 pub(crate) fn attention_weight(t: f32, operand: Operand) -> f32 {
     match operand {
-        Operand::F32 | Operand::Int8 => exp(t * LN_2),
-        Operand::Bf16 if t < EXP2_LOWEST => 0.0,
-        Operand::Bf16 => {
+        Operand::F32 => exp(t * LN_2),
+        Operand::Bf16 | Operand::Int8 if t < EXP2_LOWEST => 0.0,
+        Operand::Bf16 | Operand::Int8 => {
             let n = t.round_ties_even();
             operand.round(horner(&EXP2_POLYNOMIAL, t - n) * power_of_two(n))
         }
     }
+}
+
+/// The scale of a tile's 8-bit weights, and the factor that turns them into integers from 0 to 255.
+#[inline]
+pub(crate) fn weight_scales(largest: f32) -> (f32, f32) {
+    if largest >= super::integer::SMALLEST { (largest * 0.003_921_569, 255.0 / largest) } else { (0.0, 0.0) }
 }
 
 /// What a sink adds to the total of attention weights that are scaled by 2^-max.

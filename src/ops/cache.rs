@@ -2,6 +2,7 @@
 
 use super::Opaque;
 use crate::numerics::Operand;
+use crate::numerics::integer::BLOCK;
 
 /// Positions in one page of the cache. The bits don't depend on it.
 pub const PAGE: usize = 16;
@@ -20,11 +21,22 @@ pub struct KvShape {
 }
 
 impl KvShape {
-    /// The memory that one page takes in this layer. Back ends pad a head to a multiple of 16 elements.
+    /// The memory that one page takes in this layer.
     pub fn page_bytes(self) -> usize {
-        let padded = self.head_dim.div_ceil(16).saturating_mul(16);
-        padded.saturating_mul(2 * PAGE * self.operand.size()).saturating_mul(self.kv_heads)
+        head_bytes(self.head_dim, self.operand).saturating_mul(2 * PAGE).saturating_mul(self.kv_heads)
     }
+}
+
+/// The elements that back ends pad a head to.
+fn padded(head_dim: usize, operand: Operand) -> usize {
+    let unit = if operand == Operand::Int8 { BLOCK } else { 16 };
+    head_dim.div_ceil(unit).saturating_mul(unit)
+}
+
+/// One key or one value. Integers have a scale beside them.
+fn head_bytes(head_dim: usize, operand: Operand) -> usize {
+    let scale = if operand == Operand::Int8 { size_of::<f32>() } else { 0 };
+    padded(head_dim, operand).saturating_mul(operand.size()).saturating_add(scale)
 }
 
 /// The size of a [`KvCache`].
@@ -74,4 +86,16 @@ pub(crate) struct PoolShape {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub operand: Operand,
+}
+
+impl PoolShape {
+    /// The length of a head with its padding.
+    pub fn width(self) -> usize {
+        padded(self.head_dim, self.operand)
+    }
+
+    /// One head's keys and values in one page.
+    pub fn head_page_bytes(self) -> usize {
+        2 * PAGE * head_bytes(self.head_dim, self.operand)
+    }
 }

@@ -29,11 +29,11 @@ impl Scoring {
 }
 
 /// A softmax over some of the keys, scaled by 2^-max and not yet divided by its total.
-struct Partial {
+pub(super) struct Partial {
     /// An integer no less than any score so far. Being an integer, it makes every rescaling exact.
-    max: f32,
-    total: f32,
-    output: Vec<f32>,
+    pub max: f32,
+    pub total: f32,
+    pub output: Vec<f32>,
 }
 
 impl Partial {
@@ -68,29 +68,49 @@ pub fn attend<'a>(
     }
     let dot = |x: &[f32], w: &[f32]| dot(x, w, numerics, numerics.order());
 
-    // A masked position has the score -inf, so the weight +0, and the value 0.
+    // A masked position has the value 0.
     let tile = |start: usize, max_so_far: f32| {
         let slots: Vec<_> = (start..start + TILE).map(|at| visible.contains(&at).then(|| cached(at))).collect();
-        let score =
-            |slot: &Option<(&[f32], _)>| slot.map_or(f32::NEG_INFINITY, |(key, _)| scoring.score(dot(query, key)));
-        let scores: Vec<f32> = slots.iter().map(score).collect();
-        let max = scores.iter().fold(max_so_far, |max, score| max.max(score.ceil()));
-        let weights: Vec<f32> = scores.iter().map(|score| attention_weight(score - max, operand)).collect();
+        let dots = slots.iter().map(|slot| slot.map(|(key, _)| dot(query, key)));
+        let (max, weights) = weigh(dots, max_so_far, scoring, operand);
         let column = |i: usize| slots.iter().map(|slot| slot.map_or(0.0, |(_, value)| value[i])).collect::<Vec<_>>();
         Partial { max, total: sum(&weights), output: (0..query.len()).map(|i| dot(&weights, &column(i))).collect() }
     };
 
-    let mut all = Partial::empty(query.len());
-    for positions in aligned_pieces(visible.clone(), order.span) {
-        let mut span = Partial::empty(query.len());
+    // Adding 0 turns -0 into +0, so a kernel may also run tiles and spans that are wholly masked.
+    softmax(visible.clone(), query.len(), scoring, order, tile).iter().map(|y| canonical(y + 0.0)).collect()
+}
+
+/// A tile's new maximum, and its weights. A masked position has no dot, the score -inf, and so the weight +0.
+pub(super) fn weigh(
+    dots: impl Iterator<Item = Option<f32>>,
+    max_so_far: f32,
+    scoring: Scoring,
+    operand: Operand,
+) -> (f32, Vec<f32>) {
+    let scores: Vec<f32> = dots.map(|dot| dot.map_or(f32::NEG_INFINITY, |dot| scoring.score(dot))).collect();
+    let max = scores.iter().fold(max_so_far, |max, score| max.max(score.ceil()));
+    (max, scores.iter().map(|score| attention_weight(score - max, operand)).collect())
+}
+
+/// Merges `tile(start, max_so_far)` of each tile into its span and the spans into one, and divides by the total.
+pub(super) fn softmax(
+    visible: Range<usize>,
+    width: usize,
+    scoring: Scoring,
+    order: Order,
+    tile: impl Fn(usize, f32) -> Partial,
+) -> Vec<f32> {
+    let mut all = Partial::empty(width);
+    for positions in aligned_pieces(visible, order.span) {
+        let mut span = Partial::empty(width);
         for positions in aligned_pieces(positions, TILE) {
             span.merge(&tile(positions.start / TILE * TILE, span.max));
         }
         all.merge(&span);
     }
     let total = scoring.sink.map_or(all.total, |sink| all.total + sink_weight(sink, all.max));
-    // Adding 0 turns -0 into +0, so a kernel may also run tiles and spans that are wholly masked.
-    all.output.iter().map(|x| canonical(x / total + 0.0)).collect()
+    all.output.iter().map(|x| x / total).collect()
 }
 
 /// Cuts a range at the multiples of `size`.

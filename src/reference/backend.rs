@@ -132,21 +132,17 @@ impl Backend for Reference {
     }
 
     fn allocate_cache(&mut self, _: PoolShape) -> Result<Opaque> {
-        Ok(Opaque::new(Cache::new()))
+        Ok(Opaque::new(Cache::default()))
     }
 
     fn store_pages(&mut self, from: &KeysAndValues, pages: &[PageSource], cache: &mut Pool) -> Result<()> {
         let PoolShape { kv_heads, head_dim, operand, .. } = cache.shape;
         for (page, &PageSource { item, first, positions }) in (0..).zip(pages) {
-            for slot in 0..PAGE {
-                let all_heads = |array: &Strided| {
-                    if slot >= positions {
-                        return vec![0.0; kv_heads * head_dim];
-                    }
-                    let rows = (0..kv_heads).map(|head| (item * kv_heads + head) * from.length + first + slot);
-                    rows.flat_map(|row| read_row(array, row)).map(|x| operand.round(x)).collect()
-                };
-                cache.data.get_mut::<Cache>().insert((0, page, slot), (all_heads(&from.keys), all_heads(&from.values)));
+            for (slot, head) in (0..PAGE).flat_map(|slot| (0..kv_heads).map(move |head| (slot, head))) {
+                let row = (item * kv_heads + head) * from.length + first + slot;
+                let read = |array| if slot < positions { read_row(array, row) } else { vec![0.0; head_dim] };
+                let pair: [&[f32]; 2] = [&read(&from.keys), &read(&from.values)];
+                cache.data.get_mut::<Cache>().store((0, page, slot, head), pair, operand);
             }
         }
         Ok(())

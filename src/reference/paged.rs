@@ -2,13 +2,38 @@
 
 use std::collections::HashMap;
 
-use super::{Scoring, attend, rms_norm, rope};
+use super::{IntegerHead, Scoring, attend, attend_integers, rms_norm, rope};
 use crate::numerics::math::exp;
-use crate::numerics::{CANONICAL_NAN, Numerics, Order};
+use crate::numerics::{CANONICAL_NAN, Numerics, Operand, Order};
 use crate::ops::{Attention, HeadNorms, KvSource, NormScope, PAGE, Pool, PoolShape, Sequence, Tensor};
 
-/// (layer, page, slot) to the keys and the values of all heads.
-pub(super) type Cache = HashMap<(usize, u32, usize), (Vec<f32>, Vec<f32>)>;
+/// A layer, a page, a slot there, and a key head.
+type Place = (usize, u32, usize, usize);
+
+/// Each place's key and value, in the one form that the cache has.
+#[derive(Default)]
+pub(super) struct Cache {
+    floats: HashMap<Place, [Vec<f32>; 2]>,
+    integers: HashMap<Place, [IntegerHead; 2]>,
+}
+
+impl Cache {
+    pub fn store(&mut self, place: Place, pair: [&[f32]; 2], operand: Operand) {
+        match operand {
+            Operand::Int8 => _ = self.integers.insert(place, pair.map(IntegerHead::new)),
+            Operand::Bf16 | Operand::F32 => _ = self.floats.insert(place, pair.map(|head| round(head, operand))),
+        }
+    }
+}
+
+fn round(head: &[f32], operand: Operand) -> Vec<f32> {
+    head.iter().map(|&x| operand.round(x)).collect()
+}
+
+/// The key and value at each of `places`, unless one was never written.
+fn look_up<T>(stored: &HashMap<Place, [T; 2]>, places: impl Iterator<Item = Place>) -> Option<Vec<(&T, &T)>> {
+    places.map(|place| stored.get(&place).map(|[key, value]| (key, value))).collect()
+}
 
 /// The outputs of all the query heads of one row, which is at `position` in `sequence`.
 pub(super) fn attend_row(
@@ -21,7 +46,6 @@ pub(super) fn attend_row(
     let PoolShape { kv_heads, head_dim, operand, .. } = cache.shape;
     let cache: &mut Cache = cache.data.get_mut();
     let (x, columns) = (qkv.row(row), attention.columns(kv_heads, head_dim));
-    let round = |x: Vec<f32>| x.into_iter().map(|x| operand.round(x)).collect::<Vec<f32>>();
     let prepare = |heads: &[f32], gain: Option<&Tensor>| {
         let mut heads = match attention.norms.zip(gain) {
             Some((norms, gain)) => normalise(heads, gain.row(0), norms.epsilon),
@@ -32,10 +56,10 @@ pub(super) fn attend_row(
                 turned.copy_from_slice(&rope(turned, rotation.row(row)));
             }
         }
-        round(heads)
+        heads
     };
 
-    let slot = |position: usize| (attention.layer, sequence.pages[position / PAGE], position % PAGE);
+    let place = |at: usize, kv_head| (attention.layer, sequence.pages[at / PAGE], at % PAGE, kv_head);
     if attention.source != KvSource::Cache {
         let keys = prepare(&x[columns.keys], attention.norms.map(|norms| norms.key));
         let values = match attention.norms {
@@ -44,22 +68,29 @@ pub(super) fn attend_row(
             }
             _ => x[columns.values].to_vec(),
         };
-        cache.insert(slot(position), (keys, round(values)));
+        for (kv_head, pair) in keys.chunks(head_dim).zip(values.chunks(head_dim)).enumerate() {
+            cache.store(place(position, kv_head), pair.into(), operand);
+        }
     }
 
     let with_gates = x[columns.queries].chunks(columns.query_stride);
     let queries: Vec<f32> = with_gates.clone().flat_map(|head| &head[..head_dim]).copied().collect();
     let queries = prepare(&queries, attention.norms.map(|norms| norms.query));
-    let unwritten = vec![CANONICAL_NAN; kv_heads * head_dim];
+    let first = attention.first_visible(position);
     let attend_head = |(head, query): (usize, &[f32])| {
-        let start = head / (attention.heads / kv_heads) * head_dim;
-        let cached = |position: usize| {
-            let (keys, values) = cache.get(&slot(position)).map_or((&unwritten, &unwritten), |(k, v)| (k, v));
-            (&keys[start..][..head_dim], &values[start..][..head_dim])
-        };
+        let visible = first..position + 1;
+        let places = visible.clone().map(|at| place(at, head / (attention.heads / kv_heads)));
         let sink = attention.sinks.map(|sinks| sinks.row(0)[head]);
         let scoring = Scoring { scale: attention.score_scale(), cap: attention.score_cap(), sink };
-        attend(query, cached, attention.first_visible(position)..position + 1, scoring, (numerics, operand, order))
+        let output = match operand {
+            Operand::Int8 => look_up(&cache.integers, places)
+                .map(|seen| attend_integers(query, |at| seen[at - first], visible, scoring, order)),
+            Operand::Bf16 | Operand::F32 => look_up(&cache.floats, places).map(|seen| {
+                let cached = |at: usize| (&seen[at - first].0[..], &seen[at - first].1[..]);
+                attend(&round(query, operand), cached, visible, scoring, (numerics, operand, order))
+            }),
+        };
+        output.unwrap_or_else(|| vec![CANONICAL_NAN; head_dim])
     };
     let mut outputs: Vec<f32> = queries.chunks(head_dim).enumerate().flat_map(attend_head).collect();
     // Without gates, this has nothing to go through.

@@ -3,6 +3,7 @@
 
 mod accuracy;
 mod arrays;
+mod attention;
 mod cases;
 mod delta_net;
 mod errors;

@@ -3,6 +3,8 @@
 //! For one head, a page is a strip of keys, with a position in each lane, followed by the strips of its values, with 16
 //! elements of the head in each and a position at each step.
 //!
+//! The `integer` module describes a page in `int8`.
+//!
 //! Every value in the cache is finite, written or not: a position whose key or value isn't is stored as a NaN key and
 //! a zero value. So a masked position, whose score is replaced and whose weight is 0, can't reach a result.
 
@@ -25,7 +27,7 @@ pub(in crate::cpu) struct Cache {
 
 impl Cache {
     pub fn new(shape: PoolShape) -> Result<Self> {
-        let strip_words = shape.head_dim.next_multiple_of(WIDTH) / depth(shape.operand) * PAGE;
+        let strip_words = shape.head_page_bytes() / (2 * size_of::<u32>());
         // With an odd number of heads' room to a page, one head's pages spread over all the sets of a cache.
         let page_words = ((shape.layers * shape.kv_heads) | 1) * 2 * strip_words;
         Ok(Self { words: Region::new(shape.pages * page_words, "the KV cache")?, shape, strip_words, page_words })

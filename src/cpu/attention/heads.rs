@@ -5,12 +5,14 @@ use std::ops::Range;
 use super::tiles::Partials;
 use super::{AttentionCall, Unit};
 use crate::cpu::Cpu;
+use crate::cpu::integer::unrotate;
 use crate::cpu::isa::vectorize;
 use crate::cpu::layout::Sink;
 use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::norm::inverse_rms;
 use crate::cpu::rope::rotate;
 use crate::cpu::simd::*;
+use crate::numerics::Operand;
 use crate::numerics::math::sink_weight;
 use crate::ops::{Attention, Columns, NormScope, Tensor};
 
@@ -65,7 +67,7 @@ impl AttentionCall<'_> {
         let head_dim = self.shape.head_dim;
         let values = &self.qkv.row(row)[self.column(head, number)..][..head_dim];
         for start in (0..self.width).step_by(WIDTH) {
-            store(load(simd, values, start, 0.0), out, start);
+            store(load(simd, values, start.min(head_dim), 0.0), out, start);
         }
         let out = &mut out[..head_dim];
         let applies = |scope| head != Head::Value || scope == NormScope::HeadAndValue;
@@ -97,9 +99,15 @@ impl AttentionCall<'_> {
             if let Some(sinks) = self.attention.sinks {
                 total += sink_weight(sinks.row(0)[head], all.maxima[query]);
             }
+            for lanes in output.as_chunks_mut::<WIDTH>().0 {
+                (f32x16::load_array_ref(simd, lanes) / total).store_array(lanes);
+            }
+            if self.shape.operand == Operand::Int8 {
+                unrotate(simd, output);
+            }
             let gates = &self.qkv.row(row)[self.column(Head::Query, head) + head_dim..];
             for at in (0..head_dim).step_by(WIDTH) {
-                let y = load(simd, output, at, 0.0) / total + 0.0;
+                let y = load(simd, output, at, 0.0) + 0.0;
                 store(if self.attention.gated { gate(y, -load(simd, gates, at, 0.0)) } else { y }, output, at);
             }
             // SAFETY: only this unit has these heads of the row.

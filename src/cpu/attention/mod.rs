@@ -4,7 +4,9 @@
 //! tile of the cache once. When units are too few for the threads, each span of a unit is a task of its own.
 
 mod cache;
+mod floats;
 mod heads;
+mod integer;
 mod stored;
 mod tiles;
 
@@ -12,6 +14,9 @@ use std::ops::Range;
 
 pub(super) use cache::Cache;
 use heads::Head;
+pub(super) use integer::Products;
+#[cfg(all(test, target_arch = "x86_64"))]
+pub(super) use integer::VNNI_STAND_IN;
 pub(super) use stored::store_pages;
 use tiles::Partials;
 
@@ -20,19 +25,26 @@ use super::dot::Dot;
 use super::isa::{Vectors, vectorize};
 use super::layout::Sink;
 use super::memory::with_scratch;
-use super::simd::*;
-use crate::numerics::Accumulation;
+use crate::numerics::{Accumulation, Operand};
 use crate::ops::{Attention, Columns, KvSource, PAGE, Pool, PoolShape, Sequence, Tensor};
 
 /// Queries in a unit, unless one row alone has more.
 const UNIT_QUERIES: usize = 48;
 
+#[derive(Clone, Copy)]
+enum Kernels<'a> {
+    Floats {
+        dot: &'a Dot,
+        /// Whether each segment of a long head is a chain of its own.
+        has_segments: bool,
+    },
+    Integers(Products),
+}
+
 /// One call of the op.
 struct AttentionCall<'a> {
     vectors: Vectors,
-    dot: &'a Dot,
-    /// Whether each segment of a long head is a chain of its own.
-    has_segments: bool,
+    kernels: Kernels<'a>,
     qkv: &'a Tensor<'a>,
     columns: Columns,
     /// The inverse RMS of each row's queries and of its keys, if those are normalised whole.
@@ -40,7 +52,7 @@ struct AttentionCall<'a> {
     attention: Attention<'a>,
     cache: &'a Cache,
     shape: PoolShape,
-    /// The head's length, padded to whole vectors.
+    /// The head's length, with its padding.
     width: usize,
     /// Query heads to a key head.
     group: usize,
@@ -61,17 +73,23 @@ impl Cpu {
         let (shape, out) = (cache.shape, self.sink(out));
         let columns = attention.columns(shape.kv_heads, shape.head_dim);
         let row_scales = self.row_scales(qkv, attention, &columns);
+        let kernels = match shape.operand {
+            Operand::Int8 => Kernels::Integers(self.attention_products),
+            Operand::Bf16 | Operand::F32 => {
+                let has_segments = self.numerics.accumulation() == Accumulation::Fma;
+                Kernels::Floats { dot: self.dots.of(shape.operand), has_segments }
+            }
+        };
         let call = AttentionCall {
             vectors: self.vectors,
-            dot: self.dots.of(shape.operand),
-            has_segments: self.numerics.accumulation() == Accumulation::Fma,
+            kernels,
             qkv,
             columns,
             row_scales,
             attention,
             cache: cache.data.get(),
             shape,
-            width: shape.head_dim.next_multiple_of(WIDTH),
+            width: shape.width(),
             group: attention.heads / shape.kv_heads,
             span: self.order.span,
         };
@@ -139,17 +157,23 @@ impl<'a> AttentionCall<'a> {
         if self.attention.source == KvSource::Cache {
             return;
         }
-        let (key, value) = scratch[..2 * self.width].split_at_mut(self.width);
+        let pair = &mut scratch[..2 * self.width];
         for head in [Head::Key, Head::Value] {
             self.prefetch_heads(unit, positions.clone(), head, unit.kv_head..unit.kv_head + 1);
         }
         vectorize!(self.vectors, simd => for position in positions {
             let row = unit.first_row + position - unit.positions.start;
+            let (key, value) = pair.split_at_mut(self.width);
             self.prepare_head(simd, row, (Head::Key, unit.kv_head), key);
             self.prepare_head(simd, row, (Head::Value, unit.kv_head), value);
             let keys = self.cache.keys(unit.sequence.pages[position / PAGE], self.attention.layer, unit.kv_head);
             // SAFETY: `Device` has checked that the page is in the cache and that no other sequence has it.
-            unsafe { self.cache.write(simd, keys, position % PAGE, key, value) };
+            unsafe {
+                match self.kernels {
+                    Kernels::Floats { .. } => self.cache.write(simd, keys, position % PAGE, key, value),
+                    Kernels::Integers(products) => integer::write(simd, products.depth, (keys, position % PAGE), pair),
+                }
+            }
         });
     }
 

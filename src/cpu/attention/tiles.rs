@@ -3,19 +3,18 @@
 use std::ops::Range;
 
 use super::heads::Head;
-use super::{AttentionCall, Unit};
-use crate::cpu::dot::{Finish, Product, Strip, depth};
+use super::{AttentionCall, Kernels, Unit};
 use crate::cpu::isa::{Vectors, vectorize};
-use crate::cpu::layout::{Encoding, Layout, Sink};
+use crate::cpu::layout::{Layout, Sink};
 use crate::cpu::memory::with_scratch;
 use crate::cpu::simd::*;
 use crate::numerics::math;
 use crate::numerics::{SEGMENT, TILE};
 use crate::ops::{MAX_HEAD_DIM, PAGE};
 
-const PAGES: usize = TILE / PAGE;
+pub(super) const PAGES: usize = TILE / PAGE;
 /// Queries that go through a tile together. Their maxima and totals fill one vector each.
-const QUERIES: usize = WIDTH;
+pub(super) const QUERIES: usize = WIDTH;
 
 const _: () = assert!(2 * MAX_HEAD_DIM <= QUERIES * TILE, "the scores have room for a key and its value");
 
@@ -56,52 +55,53 @@ impl<'a> Partials<'a> {
 }
 
 pub(super) struct Workspace<'a> {
-    /// Operands, one segment apart.
-    queries: &'a mut [f32],
-    weights: &'a mut [f32],
-    scores: &'a mut [f32],
+    /// The queries and a tile's weights, in the form that the products read.
+    pub queries: &'a mut [f32],
+    /// What turns each integer query's dots into scores.
+    pub query_scales: &'a mut [f32],
+    pub weights: &'a mut [f32],
+    pub scores: &'a mut [f32],
 }
 
-/// The pages of one tile that a unit sees, as the strips of its two products.
-struct TileStrips {
-    start: usize,
+/// The pages of one tile that a unit sees.
+pub(super) struct TilePages {
+    pub start: usize,
     /// Numbered within the tile.
-    pages: Range<usize>,
-    keys: [Strip; PAGES],
-    values: [Strip; PAGES * MAX_HEAD_DIM / WIDTH],
+    pub seen: Range<usize>,
+    /// For each of those in turn, the unit's head of it, and a head to prefetch while that is read.
+    pub heads: [[*const u32; 2]; PAGES],
 }
 
 impl AttentionCall<'_> {
     pub(super) fn with_workspace<T>(&self, unit: &Unit, work: impl FnOnce(&mut Workspace, [Partials; 2]) -> T) -> T {
-        let (count, stride) = (self.queries(unit), self.dot.encoding.words(SEGMENT));
+        let count = self.queries(unit);
+        let queries = count * self.width.next_multiple_of(SEGMENT);
         let partials = count * self.width + 2 * count.next_multiple_of(QUERIES);
-        with_scratch(
-            [count * stride * self.width.div_ceil(SEGMENT), QUERIES * stride, QUERIES * TILE, partials, partials],
-            |scratch| {
-                let [queries, weights, scores, first, second] = scratch;
-                work(
-                    &mut Workspace { queries, weights, scores },
-                    [first, second].map(|memory| Partials::new(memory, count)),
-                )
-            },
-        )
+        with_scratch([queries, count, QUERIES * SEGMENT, QUERIES * TILE, partials, partials], |scratch| {
+            let [queries, query_scales, weights, scores, first, second] = scratch;
+            work(
+                &mut Workspace { queries, query_scales, weights, scores },
+                [first, second].map(|memory| Partials::new(memory, count)),
+            )
+        })
     }
 
     pub(super) fn load_queries(&self, unit: &Unit, workspace: &mut Workspace) {
-        self.prefetch_heads(
-            unit,
-            unit.positions.clone(),
-            Head::Query,
-            unit.kv_head * self.group..(unit.kv_head + 1) * self.group,
-        );
+        let heads = unit.kv_head * self.group..(unit.kv_head + 1) * self.group;
+        self.prefetch_heads(unit, unit.positions.clone(), Head::Query, heads);
         let count = self.queries(unit);
-        let layout = Layout { encoding: Some(self.dot.encoding), capacity: count, cols: self.width };
-        let (queries, head) = (Sink::new(workspace.queries, count, layout), &mut *workspace.scores);
         vectorize!(self.vectors, simd => for query in 0..count {
             let (row, number) = self.locate(unit, query);
-            self.prepare_head(simd, row, (Head::Query, number), head);
-            // SAFETY: the workspace is this thread's.
-            unsafe { queries.store_row(query, 0..self.width, #[inline(always)] |i| load(simd, head, i, 0.0)) };
+            self.prepare_head(simd, row, (Head::Query, number), workspace.scores);
+            match self.kernels {
+                Kernels::Floats { dot, .. } => {
+                    let layout = Layout { encoding: Some(dot.encoding), capacity: count, cols: self.width };
+                    let (queries, head) = (Sink::new(workspace.queries, count, layout), &*workspace.scores);
+                    // SAFETY: the workspace is this thread's.
+                    unsafe { queries.store_row(query, 0..self.width, #[inline(always)] |i| load(simd, head, i, 0.0)) };
+                }
+                Kernels::Integers(products) => self.store_integer_query(simd, products.depth, query, workspace),
+            }
         });
     }
 
@@ -112,30 +112,28 @@ impl AttentionCall<'_> {
         partials.maxima.fill(f32::MIN);
         let visible = self.visible(unit);
         let (first, end) = (visible.start.max(span * self.span) / TILE * TILE, visible.end.min((span + 1) * self.span));
-        let mut tile = TileStrips { start: 0, pages: 0..0, keys: [Strip::UNUSED; _], values: [Strip::UNUSED; _] };
         for start in (first..end).step_by(TILE) {
             if unit.positions.len() == unit.sequence.rows && start + TILE > unit.positions.start {
-                self.write_cache(
-                    unit,
-                    unit.positions.start.max(start)..unit.positions.end.min(start + TILE),
-                    workspace.scores,
-                );
+                let new = unit.positions.start.max(start)..unit.positions.end.min(start + TILE);
+                self.write_cache(unit, new, workspace.scores);
             }
-            self.find_tile(unit, start, &mut tile);
-            for query in (0..self.queries(unit)).step_by(QUERIES) {
-                self.run_tile(unit, &tile, query..self.queries(unit).min(query + QUERIES), workspace, partials);
+            let tile = (unit, &self.find_tile(unit, start));
+            match self.kernels {
+                Kernels::Floats { dot, has_segments } => {
+                    self.run_float_tile((dot, has_segments), tile, workspace, partials)
+                }
+                Kernels::Integers(products) => self.run_integer_tile(products, tile, workspace, partials),
             }
         }
     }
 
     /// While a page is read, the one a tile further on is prefetched, be it this unit's or the next one's.
-    fn find_tile(&self, unit: &Unit, start: usize, tile: &mut TileStrips) {
+    fn find_tile(&self, unit: &Unit, start: usize) -> TilePages {
         let (visible, layer) = (self.visible(unit), self.attention.layer);
-        let (strip_words, strips) = (self.cache.strip_words, self.width / WIDTH);
         let pages = &unit.sequence.pages[..visible.end.div_ceil(PAGE)];
-        tile.start = start;
-        tile.pages = visible.start.saturating_sub(start) / PAGE..(pages.len() - start / PAGE).min(PAGES);
-        for (index, page) in tile.pages.clone().map(|page| start / PAGE + page).enumerate() {
+        let seen = visible.start.saturating_sub(start) / PAGE..(pages.len() - start / PAGE).min(PAGES);
+        let mut heads = [[std::ptr::null(); 2]; PAGES];
+        for (heads, page) in heads.iter_mut().zip(seen.clone().map(|page| start / PAGE + page)) {
             let keys = self.cache.keys(pages[page], layer, unit.kv_head);
             let further = page + PAGES.min(pages.len());
             let (next_pages, next_head) = unit.next;
@@ -145,164 +143,46 @@ impl AttentionCall<'_> {
                     next_pages.get(further - pages.len()).map_or(keys, |&page| self.cache.keys(page, layer, next_head))
                 }
             };
-            let strip = |offset| Strip { words: keys.wrapping_add(offset), ahead: ahead.wrapping_add(offset).cast() };
-            tile.keys[index] = strip(0);
-            for (number, values) in tile.values[index * strips..][..strips].iter_mut().enumerate() {
-                *values = strip(strip_words + number * PAGE / depth(self.shape.operand) * WIDTH);
-            }
+            *heads = [keys.cast_const(), ahead.cast_const()];
         }
+        TilePages { start, seen, heads }
     }
 
-    fn run_tile(
-        &self,
-        unit: &Unit,
-        tile: &TileStrips,
-        queries: Range<usize>,
-        workspace: &mut Workspace,
-        partials: &mut Partials,
-    ) {
-        let (encoding, depth) = (self.dot.encoding, depth(self.shape.operand));
-        let (first_key, strips) = (tile.pages.start * PAGE, self.width / WIDTH);
-        let ahead = if queries.start == 0 { 4 * self.cache.strip_words } else { 0 };
-        let scores = Product {
-            x: workspace.queries[queries.start * encoding.words(SEGMENT)..].as_ptr(),
-            rows: queries.len(),
-            w: tile.keys.as_ptr(),
-            strips: tile.pages.len(),
-            runs: 1,
-            steps: self.width.min(SEGMENT) / depth,
-            ahead,
-            out: workspace.scores[first_key..].as_mut_ptr(),
-            out_stride: TILE,
-            finish: Finish::Store,
-        };
-        // SAFETY: `Device` has checked the pages, no other thread writes them now, and the workspace has these rows.
-        unsafe { self.dot.multiply(&scores) };
-        for first in (SEGMENT..self.width).step_by(SEGMENT) {
-            let keys = tile.keys.map(|keys| Strip { words: keys.words.wrapping_add(first / depth * WIDTH), ..keys });
-            let segment = Product {
-                x: scores.x.wrapping_add(self.queries(unit) * encoding.words(first)),
-                w: keys.as_ptr(),
-                steps: (self.width - first).min(SEGMENT) / depth,
-                ahead: 0,
-                finish: if self.has_segments { Finish::Add } else { Finish::Continue },
-                ..scores
-            };
-            // SAFETY: as above.
-            unsafe { self.dot.multiply(&segment) };
-        }
-
-        let factors = vectorize!(self.vectors, simd => {
-            let highest = self.score(simd, unit, tile.start, queries.clone(), workspace.scores);
-            self.weigh(highest, queries.clone(), workspace, partials).to_array()
-        });
-
-        let outputs = Product {
-            x: workspace.weights[encoding.words(first_key)..].as_ptr(),
-            w: tile.values.as_ptr(),
-            strips,
-            runs: tile.pages.len(),
-            steps: PAGE / depth,
-            ahead: ahead / strips,
-            out: partials.outputs[queries.start * self.width..queries.end * self.width].as_mut_ptr(),
-            out_stride: self.width,
-            finish: Finish::Rescale(factors.as_ptr()),
-            ..scores
-        };
-        // SAFETY: as above.
-        unsafe { self.dot.multiply(&outputs) };
-    }
-
-    /// Turns the dots of the tile at `start` into masked scores, and returns each query's highest. A NaN may upset
-    /// that, but it makes the query's total NaN in any case.
+    /// Whether any query of a unit fails to see some of the tile at `start`.
     #[inline(always)]
-    fn score<S: Simd>(&self, simd: S, unit: &Unit, start: usize, queries: Range<usize>, dots: &mut [f32]) -> f32x16<S> {
-        let scale = self.attention.score_scale();
-        let seen_by_all = self.attention.first_visible(unit.positions.end - 1)..unit.positions.start + 1;
-        let masked = start < seen_by_all.start || start + TILE > seen_by_all.end;
-        let rows = dots.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<PAGES>().0;
-        let mut highest = [splat(simd, f32::NEG_INFINITY); QUERIES];
-        for ((query, row), highest) in queries.zip(rows).zip(&mut highest) {
-            let mut scores = [splat(simd, 0.0); PAGES];
-            for page in 0..PAGES {
-                scores[page] = f32x16::load_array_ref(simd, &row[page]) * scale;
-            }
-            if let Some(cap) = self.attention.score_cap() {
-                for scores in &mut scores {
-                    *scores = soft_cap(*scores, cap);
-                }
-            }
-            if masked {
-                let position = unit.positions.start + (query as u32 / self.group as u32) as usize;
-                let first = self.attention.first_visible(position);
-                for (page, scores) in scores.iter_mut().enumerate() {
-                    let keys = count_from(simd, start + page * PAGE);
-                    let visible = keys.simd_ge(first as i32) & keys.simd_le(position as i32);
-                    *scores = visible.select(*scores, splat(simd, f32::NEG_INFINITY));
-                }
-            }
-            for page in 0..PAGES {
-                scores[page].store_array(&mut row[page]);
-            }
-            *highest = scores[0].max(scores[1]).max(scores[2].max(scores[3]));
-        }
-        fold_each(
-            &highest,
-            #[inline(always)]
-            |a, b| a.max(b),
-        )
+    pub(super) fn is_masked(&self, unit: &Unit, start: usize) -> bool {
+        start < self.attention.first_visible(unit.positions.end - 1) || start + TILE > unit.positions.start + 1
     }
 
-    /// Turns scores into weights, and brings each query's maximum and total up to date. Returns the powers of two that
-    /// rescale the outputs.
+    /// Caps and masks one query's scores for the tile at `start`, stores them in `out`, and returns each lane's
+    /// highest. A NaN may upset that, but it makes the query's total NaN in any case.
     #[inline(always)]
-    fn weigh<S: Simd>(
+    pub(super) fn finish_scores<S: Simd>(
         &self,
-        highest: f32x16<S>,
-        queries: Range<usize>,
-        workspace: &mut Workspace,
-        partials: &mut Partials,
+        mut scores: [f32x16<S>; PAGES],
+        (unit, query): (&Unit, usize),
+        start: usize,
+        masked: bool,
+        out: &mut [[f32; WIDTH]; PAGES],
     ) -> f32x16<S> {
-        let (simd, encoding) = (highest.simd, self.dot.encoding);
-        let before = load(simd, partials.maxima, queries.start, 0.0);
-        let maxima = before.max(highest.ceil());
-        store(maxima, partials.maxima, queries.start);
-
-        let rows = workspace.scores.as_chunks::<WIDTH>().0.as_chunks::<PAGES>().0;
-        let weight_rows = workspace.weights.chunks_exact_mut(encoding.words(SEGMENT));
-        let mut sums = [splat(simd, 0.0); QUERIES];
-        for (((row, &max), out), sum) in
-            rows.iter().zip(&partials.maxima[queries.clone()]).zip(weight_rows).zip(&mut sums)
-        {
-            let mut weights = [splat(simd, 0.0); PAGES];
-            for page in 0..PAGES {
-                weights[page] = attention_weight(f32x16::load_array_ref(simd, &row[page]) - max, encoding.operand());
-            }
-            *sum = (weights[0] + weights[2]) + (weights[1] + weights[3]);
-            let out = out.as_chunks_mut::<WIDTH>().0;
-            if encoding == Encoding::Paired {
-                f32x16::from_words(pair(weights[0], weights[1])).store_array(&mut out[0]);
-                f32x16::from_words(pair(weights[2], weights[3])).store_array(&mut out[1]);
-            } else {
-                for page in 0..PAGES {
-                    weights[page].store_array(&mut out[page]);
-                }
+        let simd = scores[0].simd;
+        if let Some(cap) = self.attention.score_cap() {
+            for scores in &mut scores {
+                *scores = soft_cap(*scores, cap);
             }
         }
-
-        let (factors, sums) = (
-            power_of_two(before - maxima),
-            fold_each(
-                &sums,
-                #[inline(always)]
-                |a, b| a + b,
-            ),
-        );
-        store(
-            load(simd, partials.totals, queries.start, 0.0).mul_add_precise(factors, sums),
-            partials.totals,
-            queries.start,
-        );
-        factors
+        if masked {
+            let position = unit.positions.start + (query as u32 / self.group as u32) as usize;
+            let first = self.attention.first_visible(position);
+            for (page, scores) in scores.iter_mut().enumerate() {
+                let keys = count_from(simd, start + page * PAGE);
+                let visible = keys.simd_ge(first as i32) & keys.simd_le(position as i32);
+                *scores = visible.select(*scores, splat(simd, f32::NEG_INFINITY));
+            }
+        }
+        for page in 0..PAGES {
+            scores[page].store_array(&mut out[page]);
+        }
+        scores[0].max(scores[1]).max(scores[2].max(scores[3]))
     }
 }

@@ -10,10 +10,6 @@ pub(in crate::cpu) struct Strip {
     pub ahead: *const u8,
 }
 
-impl Strip {
-    pub const UNUSED: Self = Self { words: std::ptr::null(), ahead: std::ptr::null() };
-}
-
 /// How a chain meets what the output holds.
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::cpu) enum Finish {

@@ -32,6 +32,7 @@ macro_rules! by_quarters {
         u32x16::load_array(Neon::assume_supported(), transmute::<[int32x4_t; 4], [u32; WIDTH]>(quarters))
     }};
 }
+pub(in crate::cpu) use by_quarters;
 
 /// Two products of bytes add up in 16 bits, and neighbouring sums then go into the word.
 struct Pairs;
@@ -61,7 +62,7 @@ struct Sdot;
 /// Rust's intrinsic for this instruction isn't stable.
 #[inline]
 #[target_feature(enable = "dotprod")]
-fn sdot(mut sum: int32x4_t, w: int32x4_t, x: int32x4_t) -> int32x4_t {
+pub(in crate::cpu) fn sdot(mut sum: int32x4_t, w: int32x4_t, x: int32x4_t) -> int32x4_t {
     // SAFETY: this function has the feature, and the instruction touches only these registers.
     unsafe {
         std::arch::asm!(

@@ -5,7 +5,7 @@
 //! expanded to bytes in the first-level cache, and every tile of rows runs over it there.
 
 #[cfg(target_arch = "aarch64")]
-mod arm;
+pub(super) mod arm;
 mod expand;
 mod input;
 mod matmul;
@@ -14,11 +14,12 @@ mod pack;
 mod quantise;
 mod tile;
 #[cfg(target_arch = "x86_64")]
-mod x86;
+pub(super) mod x86;
 
 pub(super) use input::Records;
 pub(super) use matmul::Product;
 pub(super) use pack::Packed;
+pub(super) use quantise::{rotate, unrotate};
 #[cfg(all(test, target_arch = "x86_64"))]
 pub(super) use x86::VNNI_STAND_IN;
 

@@ -65,6 +65,49 @@ pub(super) fn quantise<S: Simd>(
     (bytes, scales)
 }
 
+/// [`integer::rotate`](crate::numerics::integer::rotate).
+#[inline(always)]
+pub(in crate::cpu) fn rotate<S: Simd>(simd: S, row: &mut [f32]) {
+    for segment in row.chunks_mut(SEGMENT) {
+        multiply_by_factors(simd, segment);
+        butterflies(simd, segment);
+    }
+}
+
+/// [`integer::unrotate`](crate::numerics::integer::unrotate).
+#[inline(always)]
+pub(in crate::cpu) fn unrotate<S: Simd>(simd: S, row: &mut [f32]) {
+    for segment in row.chunks_mut(SEGMENT) {
+        butterflies(simd, segment);
+        multiply_by_factors(simd, segment);
+    }
+}
+
+#[inline(always)]
+fn multiply_by_factors<S: Simd>(simd: S, segment: &mut [f32]) {
+    let factors = FACTORS[segment.len() / BLOCK - 1].as_chunks().0;
+    for (x, factors) in segment.as_chunks_mut().0.iter_mut().zip(factors) {
+        (f32x16::load_array_ref(simd, x) * f32x16::load_array_ref(simd, factors)).store_array(x);
+    }
+}
+
+/// In place, which suits a segment as short as a head.
+#[inline(always)]
+fn butterflies<S: Simd>(simd: S, segment: &mut [f32]) {
+    let vectors = segment.as_chunks_mut::<WIDTH>().0;
+    for x in &mut *vectors {
+        butterflies_within(f32x16::load_array_ref(simd, x)).store_array(x);
+    }
+    for stride in (0..vectors.len().ilog2()).map(|level| 1 << level) {
+        for low in (0..vectors.len() & !(2 * stride - 1)).filter(|index| index & stride == 0) {
+            let (a, b) =
+                (f32x16::load_array_ref(simd, &vectors[low]), f32x16::load_array_ref(simd, &vectors[low + stride]));
+            (a + b).store_array(&mut vectors[low]);
+            (a - b).store_array(&mut vectors[low + stride]);
+        }
+    }
+}
+
 /// Leaves each value's integer in the low byte of its word, and returns the scale.
 #[inline(always)]
 fn round_group<S: Simd>(simd: S, group: &mut [f32x16<S>], are_weights: bool) -> f32 {

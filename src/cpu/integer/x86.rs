@@ -11,34 +11,37 @@ use super::input::WideRecord;
 use super::tile::{Step, broadcast, kernels};
 use crate::cpu::simd::*;
 
-macro_rules! avx2_kernels {
-    ($step:ty, $rows:tt) => {
-        kernels!(Avx2, $step, "avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,fxsr,lzcnt,movbe,popcnt,xsave", $rows)
+/// Calls the macro `$then` with an instruction set's token, `$step`, and all the features that its kernels need.
+macro_rules! with_features {
+    (avx2, $then:ident, $step:ty $(, $rows:tt)?) => {
+        $then!(Avx2, $step, "avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,fxsr,lzcnt,movbe,popcnt,xsave" $(, $rows)?)
+    };
+    (avx_vnni, $then:ident, $step:ty $(, $rows:tt)?) => {
+        $then!(Avx2, $step, "avxvnni,avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,fxsr,lzcnt,movbe,popcnt,xsave" $(, $rows)?)
+    };
+    (avx512, $then:ident, $step:ty $(, $rows:tt)?) => {
+        $then!(
+            Avx512,
+            $step,
+            "adx,aes,avx512bitalg,avx512bw,avx512cd,avx512dq,avx512f,avx512ifma,avx512vbmi,avx512vbmi2,avx512vl,avx512vnni,\
+             avx512vpopcntdq,bmi1,bmi2,cmpxchg16b,fma,fxsr,gfni,lzcnt,movbe,pclmulqdq,popcnt,rdrand,rdseed,sha,vaes,\
+             vpclmulqdq,xsave,xsavec,xsaveopt,xsaves"
+            $(, $rows)?
+        )
     };
 }
+pub(in crate::cpu) use with_features;
 
 pub(super) const AVX2: Kernels = Kernels {
-    bytes: avx2_kernels!(Signs, [1 2 3 4]),
+    bytes: with_features!(avx2, kernels, Signs, [1 2 3 4]),
     signed: true,
-    small: avx2_kernels!(Small, [1 2 3 4 5 6]),
-    wide: avx2_kernels!(Winograd, [1 2 3 4]),
+    small: with_features!(avx2, kernels, Small, [1 2 3 4 5 6]),
+    wide: with_features!(avx2, kernels, Winograd, [1 2 3 4]),
 };
 
-pub(super) const AVX_VNNI: Kernels = vnni(kernels!(
-    Avx2,
-    Vnni,
-    "avxvnni,avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,fxsr,lzcnt,movbe,popcnt,xsave",
-    [1 2 3 4 5 6]
-));
+pub(super) const AVX_VNNI: Kernels = vnni(with_features!(avx_vnni, kernels, Vnni, [1 2 3 4 5 6]));
 
-pub(super) const AVX512: Kernels = vnni(kernels!(
-    Avx512,
-    Vnni,
-    "adx,aes,avx512bitalg,avx512bw,avx512cd,avx512dq,avx512f,avx512ifma,avx512vbmi,avx512vbmi2,avx512vl,avx512vnni,\
-     avx512vpopcntdq,bmi1,bmi2,cmpxchg16b,fma,fxsr,gfni,lzcnt,movbe,pclmulqdq,popcnt,rdrand,rdseed,sha,vaes,\
-     vpclmulqdq,xsave,xsavec,xsaveopt,xsaves",
-    [1 2 3 4 5 6 7 8 9 10 11 12]
-));
+pub(super) const AVX512: Kernels = vnni(with_features!(avx512, kernels, Vnni, [1 2 3 4 5 6 7 8 9 10 11 12]));
 
 const fn vnni(bytes: &'static [super::Kernel]) -> Kernels {
     Kernels { bytes, signed: false, small: &[], wide: &[] }
@@ -57,11 +60,12 @@ macro_rules! by_halves {
         u32x16::load_array(simd, transmute::<[__m256i; 2], [u32; WIDTH]>([low, high]))
     }};
 }
+pub(in crate::cpu) use by_halves;
 
 /// Has a sum in a register here and now. The compiler would otherwise put off the additions, and spill their terms.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn pin(mut sum: __m256i) -> __m256i {
+pub(in crate::cpu) fn pin(mut sum: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
     unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
@@ -241,5 +245,5 @@ pub(in crate::cpu) const VNNI_STAND_IN: Kernels = {
             sum + u32x16::load_array(sum.simd, w.map(dot))
         }
     }
-    vnni(avx2_kernels!(StandIn, [1 2]))
+    vnni(with_features!(avx2, kernels, StandIn, [1 2]))
 };

@@ -321,7 +321,8 @@ mod tests {
         let mut device = Device::new(crate::cpu::open_vnni_stand_in().unwrap(), Numerics::Int8);
         let mut reference = Device::reference(Numerics::Int8).unwrap();
         let kinds = [Kind::F32].into_iter().chain(BlockType::ALL.map(Kind::Blocks));
-        for case in kinds.flat_map(|kind| of_one_stack(&[kind], false)) {
+        let attention = super::super::attention::cases(crate::Operand::Int8).into_iter().filter(|case| case.quick);
+        for case in kinds.flat_map(|kind| of_one_stack(&[kind], false)).chain(attention) {
             case.check(&mut device, &case.run(&mut reference).unwrap()).unwrap();
         }
     }

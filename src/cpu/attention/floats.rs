@@ -1,0 +1,184 @@
+//! The online softmax over one tile, for operands of bf16 or f32.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use super::tiles::{PAGES, Partials, QUERIES, TilePages, Workspace};
+use super::{AttentionCall, Unit};
+use crate::cpu::dot::{Dot, Finish, Product, Strip, depth};
+use crate::cpu::isa::vectorize;
+use crate::cpu::layout::Encoding;
+use crate::cpu::simd::*;
+use crate::numerics::{SEGMENT, TILE};
+use crate::ops::{MAX_HEAD_DIM, PAGE};
+
+/// A tile's pages as the strips of its two products.
+struct TileStrips<'a> {
+    start: usize,
+    pages: Range<usize>,
+    keys: [Strip; PAGES],
+    /// Those of the pages that are seen have been set.
+    values: &'a [MaybeUninit<Strip>],
+}
+
+impl AttentionCall<'_> {
+    pub(super) fn run_float_tile(
+        &self,
+        dot: (&Dot, bool),
+        (unit, tile): (&Unit, &TilePages),
+        workspace: &mut Workspace,
+        partials: &mut Partials,
+    ) {
+        let (strip_words, strips) = (self.cache.strip_words, self.width / WIDTH);
+        let strip = |[head, ahead]: [*const u32; 2], offset| Strip {
+            words: head.wrapping_add(offset),
+            ahead: ahead.wrapping_add(offset).cast(),
+        };
+        // Clearing room for the longest head would slow every tile.
+        let mut values = [MaybeUninit::uninit(); PAGES * MAX_HEAD_DIM / WIDTH];
+        for (values, &heads) in values.chunks_exact_mut(strips).zip(&tile.heads[..tile.seen.len()]) {
+            for (number, values) in values.iter_mut().enumerate() {
+                values.write(strip(heads, strip_words + number * PAGE / depth(self.shape.operand) * WIDTH));
+            }
+        }
+        let keys = tile.heads.map(|heads| strip(heads, 0));
+        let tile = TileStrips { start: tile.start, pages: tile.seen.clone(), keys, values: &values };
+        for query in (0..self.queries(unit)).step_by(QUERIES) {
+            self.run_queries(dot, unit, &tile, query..self.queries(unit).min(query + QUERIES), workspace, partials);
+        }
+    }
+
+    fn run_queries(
+        &self,
+        (dot, has_segments): (&Dot, bool),
+        unit: &Unit,
+        tile: &TileStrips,
+        queries: Range<usize>,
+        workspace: &mut Workspace,
+        partials: &mut Partials,
+    ) {
+        let (encoding, depth) = (dot.encoding, depth(self.shape.operand));
+        let (first_key, strips) = (tile.pages.start * PAGE, self.width / WIDTH);
+        let ahead = if queries.start == 0 { 4 * self.cache.strip_words } else { 0 };
+        let scores = Product {
+            x: workspace.queries[queries.start * encoding.words(SEGMENT)..].as_ptr(),
+            rows: queries.len(),
+            w: tile.keys.as_ptr(),
+            strips: tile.pages.len(),
+            runs: 1,
+            steps: self.width.min(SEGMENT) / depth,
+            ahead,
+            out: workspace.scores[first_key..].as_mut_ptr(),
+            out_stride: TILE,
+            finish: Finish::Store,
+        };
+        // SAFETY: `Device` has checked the pages, no other thread writes them now, and the workspace has these rows.
+        unsafe { dot.multiply(&scores) };
+        for first in (SEGMENT..self.width).step_by(SEGMENT) {
+            let keys = tile.keys.map(|keys| Strip { words: keys.words.wrapping_add(first / depth * WIDTH), ..keys });
+            let segment = Product {
+                x: scores.x.wrapping_add(self.queries(unit) * encoding.words(first)),
+                w: keys.as_ptr(),
+                steps: (self.width - first).min(SEGMENT) / depth,
+                ahead: 0,
+                finish: if has_segments { Finish::Add } else { Finish::Continue },
+                ..scores
+            };
+            // SAFETY: as above.
+            unsafe { dot.multiply(&segment) };
+        }
+
+        let factors = vectorize!(self.vectors, simd => {
+            let highest = self.score(simd, unit, tile.start, queries.clone(), workspace.scores);
+            weigh(highest, encoding, queries.clone(), workspace, partials).to_array()
+        });
+
+        let outputs = Product {
+            x: workspace.weights[encoding.words(first_key)..].as_ptr(),
+            w: tile.values.as_ptr().cast(),
+            strips,
+            runs: tile.pages.len(),
+            steps: PAGE / depth,
+            ahead: ahead / strips,
+            out: partials.outputs[queries.start * self.width..queries.end * self.width].as_mut_ptr(),
+            out_stride: self.width,
+            finish: Finish::Rescale(factors.as_ptr()),
+            ..scores
+        };
+        // SAFETY: as above.
+        unsafe { dot.multiply(&outputs) };
+    }
+
+    /// Turns the dots of the tile at `start` into masked scores, and returns each query's highest.
+    #[inline(always)]
+    fn score<S: Simd>(&self, simd: S, unit: &Unit, start: usize, queries: Range<usize>, dots: &mut [f32]) -> f32x16<S> {
+        let scale = self.attention.score_scale();
+        let masked = self.is_masked(unit, start);
+        let rows = dots.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<PAGES>().0;
+        let mut highest = [splat(simd, f32::NEG_INFINITY); QUERIES];
+        for ((query, row), highest) in queries.zip(rows).zip(&mut highest) {
+            let mut scores = [splat(simd, 0.0); PAGES];
+            for page in 0..PAGES {
+                scores[page] = f32x16::load_array_ref(simd, &row[page]) * scale;
+            }
+            *highest = self.finish_scores(scores, (unit, query), start, masked, row);
+        }
+        fold_each(
+            &highest,
+            #[inline(always)]
+            |a, b| a.max(b),
+        )
+    }
+}
+
+/// Turns scores into weights, and brings each query's maximum and total up to date. Returns the powers of two that
+/// rescale the outputs.
+#[inline(always)]
+fn weigh<S: Simd>(
+    highest: f32x16<S>,
+    encoding: Encoding,
+    queries: Range<usize>,
+    workspace: &mut Workspace,
+    partials: &mut Partials,
+) -> f32x16<S> {
+    let simd = highest.simd;
+    let before = load(simd, partials.maxima, queries.start, 0.0);
+    let maxima = before.max(highest.ceil());
+    store(maxima, partials.maxima, queries.start);
+
+    let rows = workspace.scores.as_chunks::<WIDTH>().0.as_chunks::<PAGES>().0;
+    let weight_rows = workspace.weights.chunks_exact_mut(encoding.words(SEGMENT));
+    let mut sums = [splat(simd, 0.0); QUERIES];
+    for (((row, &max), out), sum) in rows.iter().zip(&partials.maxima[queries.clone()]).zip(weight_rows).zip(&mut sums)
+    {
+        let mut weights = [splat(simd, 0.0); PAGES];
+        for page in 0..PAGES {
+            weights[page] = attention_weight(f32x16::load_array_ref(simd, &row[page]) - max, encoding.operand());
+        }
+        *sum = (weights[0] + weights[2]) + (weights[1] + weights[3]);
+        let out = out.as_chunks_mut::<WIDTH>().0;
+        if encoding == Encoding::Paired {
+            f32x16::from_words(pair(weights[0], weights[1])).store_array(&mut out[0]);
+            f32x16::from_words(pair(weights[2], weights[3])).store_array(&mut out[1]);
+        } else {
+            for page in 0..PAGES {
+                weights[page].store_array(&mut out[page]);
+            }
+        }
+    }
+
+    let (factors, sums) = (
+        power_of_two(before - maxima),
+        fold_each(
+            &sums,
+            #[inline(always)]
+            |a, b| a + b,
+        ),
+    );
+    store(
+        load(simd, partials.totals, queries.start, 0.0).mul_add_precise(factors, sums),
+        partials.totals,
+        queries.start,
+    );
+    factors
+}
