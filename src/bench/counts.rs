@@ -7,7 +7,7 @@ use super::meter::Cost;
 use crate::Operand;
 use crate::checkpoint::Checkpoint;
 use crate::model::Op;
-use crate::model::program::{Action, Attend, Instruction, MatrixId, Mix, Program};
+use crate::model::program::{Action, Attend, Instruction, MatrixId, Mix, Program, Recur};
 use crate::ops::{KvShape, Shape};
 
 /// The different shapes of the matmuls in a model's layers, apart from routers. An expert's count once.
@@ -58,7 +58,7 @@ pub(super) enum Counted {
 }
 
 impl Counted {
-    /// The work of its matmuls and its attention.
+    /// The work of its matmuls and its mixers.
     pub fn cost(&self, program: &Program) -> Cost {
         let (rows, outputs) = match *self {
             Self::Prefill { tokens } => (tokens, 1),
@@ -82,6 +82,12 @@ impl Counted {
             Action::Experts(Mix { gate_up, down, top_k, .. }) => {
                 let [gate_up, down] = [gate_up, down].map(|matrix| matmul_cost(program, matrix, rows, top_k));
                 Cost { flops: gate_up.flops + down.flops, bytes: gate_up.bytes + down.bytes }
+            }
+            Action::DeltaNet(Recur { shape, .. }) => {
+                // Each element of the state is decayed, updated, and used in two products. A prefill only writes it.
+                let elements = (shape.outputs() * shape.key_dim) as f64;
+                let moves = if matches!(self, Self::Prefill { .. }) { 1 } else { 2 * rows };
+                Cost { flops: 7.0 * elements * rows as f64, bytes: 4.0 * elements * moves as f64 }
             }
             Action::Attend(attend) => {
                 let visible = |position: usize| (position + 1).min(attend.window.unwrap_or(usize::MAX)) as f64;

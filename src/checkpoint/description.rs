@@ -4,7 +4,7 @@
 
 use super::rope::Rope;
 use crate::Operand;
-use crate::ops::{BlockType, Epilogue, KvSource, MAX_HEAD_DIM, NormScope, Shape, Storage};
+use crate::ops::{BlockType, DeltaNetShape, Epilogue, KvSource, MAX_HEAD_DIM, NormScope, Shape, Storage};
 
 /// A decoder: an embedding, layers that each add to the residual stream, a norm and the matrix that makes logits.
 #[derive(Clone, Debug)]
@@ -70,6 +70,20 @@ pub(crate) struct Layer {
 #[derive(Clone, Debug)]
 pub(crate) enum Mixer {
     Attention(AttentionSpec),
+    DeltaNet(DeltaNetSpec),
+}
+
+/// Gated DeltaNet, between its two matmuls. The other fields are those of [`DeltaNet`](crate::ops::DeltaNet).
+#[derive(Clone, Debug)]
+pub(crate) struct DeltaNetSpec {
+    pub input: MatrixSpec,
+    pub shape: DeltaNetShape,
+    pub convolution: VectorSpec,
+    pub rate: VectorSpec,
+    pub bias: VectorSpec,
+    pub gain: VectorSpec,
+    pub epsilon: f32,
+    pub projection: MatrixSpec,
 }
 
 /// Causal grouped-query attention, between its two matmuls.
@@ -134,7 +148,6 @@ pub(crate) struct MixtureSpec {
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
 pub(crate) enum Dense {
     /// Qwen's shared expert, `mlp(x) * sigmoid(gate(x))`. The gate has one output.
-    #[allow(dead_code)]
     Shared { mlp: MlpSpec, gate: MatrixSpec },
     /// Gemma 4's. The router and the experts have their own norms of the residual stream, and both results have one.
     Parallel {
@@ -172,6 +185,8 @@ pub(crate) enum State {
     Paged { operand: Operand },
     /// Nothing: it reads the pages of this earlier layer, which has the same heads and window.
     Borrowed { layer: usize },
+    /// One slot, whatever the length of the sequence.
+    Recurrent,
 }
 
 /// RMSNorm, or LayerNorm if it has a bias.
@@ -191,6 +206,19 @@ pub(crate) struct VectorSpec {
     pub shape: Vec<usize>,
     /// Whether 1 is added to each number as it loads.
     pub plus_one: bool,
+    pub form: VectorForm,
+}
+
+/// How a checkpoint stores the numbers of a vector.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum VectorForm {
+    AsUsed,
+    /// ln(-x) in place of each x.
+    LogOfNegated,
+    /// A convolution with each channel's taps together, where the kernels want each tap's channels.
+    ByChannel {
+        taps: usize,
+    },
 }
 
 /// One or more of a checkpoint's matrices, stacked so that one matmul applies them all.
@@ -429,6 +457,7 @@ impl Layer {
     pub fn attention(&self) -> Option<&AttentionSpec> {
         match &self.mixer {
             Mixer::Attention(attention) => Some(attention),
+            Mixer::DeltaNet(_) => None,
         }
     }
 
@@ -446,6 +475,7 @@ impl Layer {
     fn unsupported(&self) -> Option<String> {
         match &self.mixer {
             Mixer::Attention(attention) => attention.unsupported(),
+            Mixer::DeltaNet(delta_net) => delta_net.shape.problem(),
         }
     }
 }
@@ -458,6 +488,9 @@ impl Mixer {
                     list.vectors([query]).vectors(key);
                 }
                 list.vectors(sinks).matrices([qkv, projection]);
+            }
+            Self::DeltaNet(DeltaNetSpec { input, convolution, rate, bias, gain, projection, .. }) => {
+                list.vectors([convolution, rate, bias, gain]).matrices([input, projection]);
             }
         }
     }
@@ -562,7 +595,7 @@ impl VectorSpec {
     }
 
     pub fn shaped(name: String, shape: Vec<usize>) -> Self {
-        Self { name, len: shape.iter().product(), shape, plus_one: false }
+        Self { name, len: shape.iter().product(), shape, plus_one: false, form: VectorForm::AsUsed }
     }
 }
 

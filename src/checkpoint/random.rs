@@ -9,8 +9,15 @@ use crate::{Error, Result};
 
 pub(super) const PREFIX: &str = "random:";
 /// The names of the random models. A tag makes one quantised, as in `random:qwen3-8b:Q4_K_M`.
-pub const RANDOM_MODELS: [&str; 5] =
-    ["random:tiny", "random:qwen3-0.6b", "random:qwen3-8b", "random:llama-3.2-1b", "random:qwen3-30b-a3b-cut"];
+pub const RANDOM_MODELS: [&str; 7] = [
+    "random:tiny",
+    "random:qwen3-0.6b",
+    "random:qwen3-8b",
+    "random:llama-3.2-1b",
+    "random:qwen3-30b-a3b-cut",
+    "random:qwen3.5-0.8b",
+    "random:qwen3.5-9b",
+];
 
 const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
                         {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
@@ -32,6 +39,13 @@ pub(super) fn config(name: &str) -> Result<Value> {
         changes.as_object().into_iter().flatten().for_each(|(key, value)| config[key] = value.clone());
         config
     };
+    let qwen3_5 = |qwen3: Value, kv_heads: u32, value_heads: u32| {
+        let changes = json!({
+            "model_type": "qwen3_5_text", "vocab_size": 248_320, "max_position_embeddings": 262_144, "rope_theta": 1e7,
+            "head_dim": 256, "num_key_value_heads": kv_heads, "linear_num_value_heads": value_heads,
+        });
+        with(qwen3, changes)
+    };
     Ok(match name.split(':').nth(1).unwrap_or_default() {
         "tiny" => {
             with(qwen3(2, 128, 384, 4, true), json!({"vocab_size": 259, "head_dim": 32, "num_key_value_heads": 2}))
@@ -45,6 +59,8 @@ pub(super) fn config(name: &str) -> Result<Value> {
                 "moe_intermediate_size": 768, "norm_topk_prob": true,
             }),
         ),
+        "qwen3.5-0.8b" => qwen3_5(qwen3(24, 1024, 3584, 8, true), 2, 16),
+        "qwen3.5-9b" => qwen3_5(qwen3(32, 4096, 12_288, 16, false), 4, 32),
         "llama-3.2-1b" => with(
             qwen3(16, 2048, 8192, 32, true),
             json!({

@@ -109,7 +109,7 @@ impl Head<'_> {
                 let (window, newest) = (window.as_chunks_mut::<WIDTH>().0, load(simd, x, col, 0.0));
                 let mut sum = splat(simd, 0.0);
                 for tap in 0..earlier {
-                    let old = f32x16::load_array_ref(simd, &window[tap]);
+                    let old = f32x16::load_array(simd, window[tap]);
                     sum = load(simd, taps(tap), col, 0.0).mul_add_precise(old, sum);
                     window[tap] = if tap + 1 < earlier { window[tap + 1] } else { newest.to_array() };
                 }
@@ -143,7 +143,7 @@ impl Head<'_> {
                 for (s, &k) in round[part].iter().zip(&k[part]) {
                     // In decode the state comes from main memory, and this is the first pass over it.
                     prefetch(s.as_ptr().wrapping_add(rounds * ROUND * WIDTH), Purpose::Soon);
-                    *sum = f32x16::load_array_ref(simd, s).mul_add_precise(k, *sum);
+                    *sum = f32x16::load_array(simd, *s).mul_add_precise(k, *sum);
                 }
             }
         }
@@ -163,9 +163,9 @@ impl Head<'_> {
                 let (part, mut output, mut recall) = ((leaf + self.first_part) % PARTS, zero, zero);
                 for round in 0..rounds {
                     for (at, lanes) in strip[round][part].iter_mut().enumerate() {
-                        let decayed = f32x16::load_array_ref(simd, lanes) * decay;
+                        let decayed = f32x16::load_array(simd, *lanes) * decay;
                         let s = delta.mul_add_precise(k[round][part][at], decayed);
-                        s.store_array(lanes);
+                        *lanes = s.to_array();
                         output = s.mul_add_precise(q[round][part][at], output);
                         recall = s.mul_add_precise(next[round][part][at], recall);
                     }

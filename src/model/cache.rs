@@ -47,7 +47,6 @@ impl<'a> CacheView<'a> {
     }
 
     /// The slots of one of the program's recurrent layers.
-    #[expect(dead_code, reason = "no instruction is recurrent yet")]
     pub fn recurrent(&mut self, state_layer: usize) -> &mut Tensor<'static> {
         &mut self.states[state_layer]
     }

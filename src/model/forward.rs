@@ -5,9 +5,9 @@ use std::mem;
 use super::cache::CacheView;
 use super::inputs::Inputs;
 use super::load::Packed;
-use super::program::{Action, Attend, BufferId, GateSource, Instruction, Mix, Phase, Rescaling};
+use super::program::{Action, Attend, BufferId, GateSource, Instruction, Mix, Phase, Recur, Rescaling};
 use super::{Control, Probe, Probed};
-use crate::ops::{Attention, Epilogue, Experts, Gate, HeadNorms, Norm, Rescale, Tensor};
+use crate::ops::{Attention, DeltaNet, Epilogue, Experts, Gate, HeadNorms, Norm, Rescale, Tensor};
 use crate::{Device, Result};
 
 /// What the instructions of one step work with.
@@ -100,6 +100,12 @@ impl Pass<'_, '_> {
                 let attention =
                     Attention { batch, layer, heads, scale, window, norms, rotation, soft_cap, sinks, gated, source };
                 device.attend(qkv, attention, cache, out)
+            }
+            Action::DeltaNet(Recur { input, state_layer, shape, weights, epsilon }) => {
+                let [x, out] = borrow(buffers, [input, output]);
+                let [convolution, rate, bias, gain] = weights.map(|vector| &vectors[vector]);
+                let op = DeltaNet { shape, batch: &inputs.recurrences, convolution, rate, bias, gain, epsilon };
+                device.delta_net(x, op, cache.recurrent(state_layer), out)
             }
             Action::Experts(Mix { input, router, gate_up, down, top_k, normalise, scales, activation, add }) => {
                 let [x, router, out] = borrow(buffers, [input, router, output]);

@@ -8,8 +8,10 @@ use bytemuck::Pod;
 use rayon::prelude::*;
 
 use super::program::Program;
-use crate::checkpoint::description::{Layout, MatrixSpec, VectorSpec};
+use crate::checkpoint::description::{Layout, MatrixSpec, VectorForm, VectorSpec};
 use crate::checkpoint::{Checkpoint, Tensors};
+use crate::cpu::DefaultFloats;
+use crate::numerics::math;
 use crate::ops::{Elements, Matrix, Shape, Tensor, Weights, WeightsSource};
 use crate::{Device, Error, Numerics, Result};
 
@@ -105,7 +107,15 @@ fn pack_matrix(matrix: &MatrixSpec, tensors: &Tensors, device: &mut Device) -> R
 }
 
 fn pack_vector(vector: &VectorSpec, tensors: &Tensors, device: &mut Device) -> Result<Tensor<'static>> {
-    let mut values = tensors.widened(&vector.name)?;
+    let stored = tensors.widened(&vector.name)?;
+    let _floats = DefaultFloats::enter();
+    let mut values = match vector.form {
+        VectorForm::AsUsed => stored,
+        VectorForm::LogOfNegated => stored.into_iter().map(|x| -math::exp(x)).collect(),
+        VectorForm::ByChannel { taps } => {
+            (0..taps).flat_map(|tap| stored[tap..].iter().step_by(taps)).copied().collect()
+        }
+    };
     if vector.plus_one {
         values.iter_mut().for_each(|value| *value += 1.0);
     }

@@ -7,13 +7,15 @@ use std::fmt;
 pub enum Op {
     /// The token's embedding, plus its position's if positions are learned.
     Embed,
-    /// The norm before attention.
+    /// The norm before attention or DeltaNet.
     AttentionNorm,
     /// The matmul that makes queries, keys and values.
     Qkv,
     /// Attention, with the norms of heads and RoPE.
     Attention,
-    /// Attention's output projection, added to the residual stream.
+    /// Gated DeltaNet, in place of attention, with its convolution and its gated norm.
+    DeltaNet,
+    /// The output projection of either, added to the residual stream.
     Projection,
     /// The norm before the MLP.
     MlpNorm,
@@ -39,9 +41,10 @@ pub enum Op {
 
 impl Op {
     /// The ops whose sums a [`Control`] can cut differently.
-    pub const ORDERED: [Self; 8] = [
+    pub const ORDERED: [Self; 9] = [
         Self::Qkv,
         Self::Attention,
+        Self::DeltaNet,
         Self::Projection,
         Self::Router,
         Self::Experts,
@@ -62,6 +65,7 @@ impl Op {
             Self::AttentionNorm => "attention_norm",
             Self::Qkv => "qkv",
             Self::Attention => "attention",
+            Self::DeltaNet => "delta_net",
             Self::Projection => "projection",
             Self::MlpNorm => "mlp_norm",
             Self::Router => "router",
@@ -89,7 +93,7 @@ pub enum Control {
     /// None: the model is batch-invariant.
     #[default]
     Off,
-    /// Every matmul, and attention.
+    /// Every matmul, attention and DeltaNet.
     All,
     /// One of [`Op::ORDERED`], in every layer.
     Only(Op),
@@ -110,7 +114,7 @@ pub struct Probed<'a> {
     pub layer: Option<usize>,
     /// The op.
     pub op: Op,
-    /// The step's row that each row of `values` belongs to, ascending. After the last layer's attention these are
+    /// The step's row that each row of `values` belongs to, ascending. After the last layer's mixer these are
     /// only the step's outputs, and logits may come in several parts.
     pub rows: &'a [u32],
     /// The output, row by row.

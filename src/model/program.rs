@@ -66,6 +66,7 @@ pub(crate) enum Action {
     Norm { input: BufferId, gain: VectorId, bias: Option<VectorId>, epsilon: f32 },
     Matmul { input: BufferId, matrix: MatrixId, epilogue: Epilogue },
     Attend(Attend),
+    DeltaNet(Recur),
     Experts(Mix),
     Copy { input: BufferId },
     Rescale(Rescaling),
@@ -122,6 +123,18 @@ pub(crate) struct Attend {
     pub source: KvSource,
 }
 
+/// The fields of [`DeltaNet`](crate::ops::DeltaNet), and its input.
+#[derive(Clone, Copy)]
+pub(crate) struct Recur {
+    pub input: BufferId,
+    /// An index into [`Program::recurrent`].
+    pub state_layer: usize,
+    pub shape: DeltaNetShape,
+    /// The convolution, the rate, the bias and the gain.
+    pub weights: [VectorId; 4],
+    pub epsilon: f32,
+}
+
 /// A tensor with a row for each token. Layers that need equal buffers share one.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Buffer {
@@ -167,7 +180,9 @@ impl Instruction {
     pub fn reads(&self) -> Vec<BufferId> {
         let (mut inputs, changes_output) = match self.action {
             Action::Embed { .. } => (vec![], false),
-            Action::Norm { input, .. } | Action::Copy { input } => (vec![input], false),
+            Action::Norm { input, .. } | Action::Copy { input } | Action::DeltaNet(Recur { input, .. }) => {
+                (vec![input], false)
+            }
             Action::Matmul { input, epilogue, .. } => (vec![input], epilogue == Epilogue::Add),
             Action::Attend(Attend { qkv, .. }) => (vec![qkv], false),
             Action::Experts(Mix { input, router, add, .. }) => (vec![input, router], add),

@@ -32,12 +32,13 @@ impl Share {
         let start_of = |layer| trunk.iter().position(|instruction| instruction.layer == Some(layer));
         let start = start_of(layers.start).filter(|_| layers.start > 0).unwrap_or(0);
         let end = start_of(layers.end).unwrap_or(trunk.len());
-        let (mut cache_layers, state_layers) = (Vec::new(), Vec::new());
+        let (mut cache_layers, mut state_layers) = (Vec::new(), Vec::new());
         for Instruction { action, .. } in &trunk[start..end] {
             match *action {
                 Action::Attend(attend) if !cache_layers.contains(&attend.cache_layer) => {
                     cache_layers.push(attend.cache_layer);
                 }
+                Action::DeltaNet(recur) => state_layers.push(recur.state_layer),
                 _ => {}
             }
         }

@@ -181,7 +181,7 @@ fn layers_may_differ_in_heads_rope_window_and_width() {
 #[test]
 fn matrices_and_states_may_differ_in_storage() {
     let mut description = uneven();
-    let Mixer::Attention(attention) = &mut description.layers[0].mixer;
+    let Mixer::Attention(attention) = &mut description.layers[0].mixer else { unreachable!() };
     attention.projection.storage = Storage::F32;
     description.layers[3].state = State::Paged { operand: Operand::F32 };
     description.output.storage = Storage::F32;

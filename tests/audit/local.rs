@@ -46,8 +46,12 @@ fn every_family_passes_a_short_audit_greedy_and_seeded() {
 #[test]
 fn the_first_divergent_op_is_the_one_that_was_made_variant() {
     for op in Op::ORDERED {
-        // Rounding to bf16 swallows most small differences, so the mixture runs for long. Qwen2's operands are f32.
-        let (family, tokens) = if matches!(op, Op::Router | Op::Experts) { ("qwen3_moe", 1000) } else { ("qwen2", 12) };
+        // Rounding to bf16 swallows most small differences, so those models run for long. Qwen2's operands are f32.
+        let (family, tokens) = match op {
+            Op::Router | Op::Experts => ("qwen3_moe", 1000),
+            Op::DeltaNet => ("qwen3_5", 300),
+            _ => ("qwen2", 12),
+        };
         let mut engine = tiny(family);
         let job = job(&engine, Settings { temperature: Some(1.0), seed: Some(1), ..Settings::default() }, tokens);
         let mut audit = Audit { job, control: Control::Only(op), ..short(&engine, 3) };

@@ -31,6 +31,21 @@ fn the_counts_follow_each_layer_s_window_and_the_rows_that_reach_the_output() {
 }
 
 #[test]
+fn a_recurrent_layer_s_count_is_the_same_at_every_position() {
+    // Three layers of width 64. The first and the last have 4 states of 16 by 16, with 7 operations on each element.
+    let mut engine = tiny("qwen3_5");
+    let (recurrent, attention, per_key) = (200 * 64 + 7 * 4 * 16 * 16 / 2, 192 * 64, 2 * 64);
+    let (rest, logits) = (64 * 64 + 3 * 96 * 64, 259 * 64);
+
+    let prefill = bench::prefill(&mut engine, 50, ONCE).unwrap();
+    let trunk = 2 * recurrent + attention + 2 * rest;
+    assert_eq!(multiply_adds(&prefill), 50 * trunk + rest + logits + (1..=50).sum::<usize>() * per_key);
+
+    let decode = bench::decode(&mut engine, 4, [50, 3], &Sampling::greedy(), ONCE).unwrap();
+    assert_eq!(multiply_adds(&decode), 4 * (trunk + rest + logits + 52 * per_key));
+}
+
+#[test]
 fn a_mixture_s_shapes_are_those_of_one_expert_and_each_is_listed_once() {
     let shapes = bench::matmul_shapes(tiny("qwen3_moe").model().checkpoint());
     assert_eq!(shapes, [(320, 96), (96, 192), (80, 96), (96, 40)].map(|(rows, cols)| Shape::new(rows, cols)));

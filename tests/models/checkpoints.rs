@@ -1,5 +1,7 @@
 //! Checkpoints as they really come, and the refusal of those that can't be run exactly.
 
+mod delta_net;
+
 use std::collections::BTreeMap;
 use std::fs;
 

@@ -137,7 +137,6 @@ impl LlamaLike {
     }
 
     /// The same, where `q_proj` also makes a gate for each head.
-    #[allow(dead_code)]
     pub fn gated_attention(&self, layer: usize) -> AttentionSpec {
         let mut attention = AttentionSpec { gated: true, ..self.normed_attention(layer, None) };
         attention.qkv.parts[0].outputs *= 2;
@@ -185,12 +184,9 @@ impl LlamaLike {
         slides: impl Fn(usize) -> bool,
     ) -> Result<Vec<Option<usize>>> {
         let layers = self.layers;
-        let Some(types) = config.get::<Vec<String>>("layer_types")? else {
+        let Some(types) = layer_types(config, layers)? else {
             return Ok((0..layers).map(|layer| window.filter(|_| slides(layer))).collect());
         };
-        if types.len() != layers {
-            return Err(config.error(format_args!("layer_types has {} entries for {layers} layers", types.len())));
-        }
         let of_type = |name: &String| match name.as_str() {
             "full_attention" => Ok(None),
             "sliding_attention" if window.is_some() => Ok(window),
@@ -199,6 +195,16 @@ impl LlamaLike {
             ))),
         };
         types.iter().map(of_type).collect()
+    }
+}
+
+/// `layer_types`, which must have an entry for each layer if it is given.
+pub(super) fn layer_types(config: &Fields, layers: usize) -> Result<Option<Vec<String>>> {
+    match config.get::<Vec<String>>("layer_types")? {
+        Some(types) if types.len() != layers => {
+            Err(config.error(format_args!("layer_types has {} entries for {layers} layers", types.len())))
+        }
+        types => Ok(types),
     }
 }
 

@@ -39,6 +39,13 @@ impl Routing {
     }
 }
 
+/// Tells which layers have experts, in Qwen's families.
+pub(super) fn sparse_layers(config: &Fields) -> Result<impl Fn(usize) -> bool> {
+    let step = config.size("decoder_sparse_step", Some(1))?;
+    let dense_layers: Vec<usize> = config.or("mlp_only_layers", vec![])?;
+    Ok(move |layer: usize| (layer + 1).is_multiple_of(step) && !dense_layers.contains(&layer))
+}
+
 impl LlamaLike {
     /// Experts in the tensors `MODULE.gate_up_proj` and `MODULE.down_proj`, which have a matrix for each.
     pub fn stacked_experts(&self, module: &str, groups: usize, width: usize) -> MlpSpec {

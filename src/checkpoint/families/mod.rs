@@ -18,6 +18,7 @@ mod olmo;
 mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
 mod smollm3;
 
@@ -39,6 +40,11 @@ const FAMILIES: &[Family] = &[
     qwen2::FAMILY,
     qwen3::FAMILY,
     qwen3_moe::FAMILY,
+    qwen3_5::NEXT,
+    qwen3_5::DENSE,
+    qwen3_5::DENSE_MULTIMODAL,
+    qwen3_5::MIXTURE,
+    qwen3_5::MIXTURE_MULTIMODAL,
     gemma::GEMMA2,
     gemma::GEMMA3,
     gemma::GEMMA3_MULTIMODAL,

@@ -2,7 +2,7 @@
 
 use super::Family;
 use super::llama_like::{Biases, Defaults, LlamaLike, module, sliding_window_if_used};
-use super::mixture::Routing;
+use super::mixture::{Routing, sparse_layers};
 use crate::Result;
 use crate::checkpoint::description::{Description, FeedForward, MixtureSpec};
 use crate::checkpoint::fields::Fields;
@@ -27,10 +27,11 @@ fn describe(config: &Fields) -> Result<Description> {
         FeedForward::Mixture(MixtureSpec { normalise, ..mixture })
     };
 
-    let sparse_step = config.size("decoder_sparse_step", Some(1))?;
-    let dense_layers: Vec<usize> = config.or("mlp_only_layers", vec![])?;
+    let is_sparse = sparse_layers(config)?;
     Ok(model.description(|layer| {
-        let is_sparse = (layer + 1).is_multiple_of(sparse_step) && !dense_layers.contains(&layer);
-        (model.normed_attention(layer, windows[layer]), if is_sparse { mixture(layer) } else { model.mlp(layer) })
+        (
+            model.normed_attention(layer, windows[layer]),
+            if is_sparse(layer) { mixture(layer) } else { model.mlp(layer) },
+        )
     }))
 }

@@ -4,10 +4,10 @@ use super::Gguf;
 use super::architectures::Architecture;
 use super::slices::{Member, Slice, Slices};
 use crate::checkpoint::description::{
-    AttentionSpec, Dense, Description, FeedForward, Layer, LayerEmbeddingsSpec, LayerInputSpec, MatrixSpec, Mixer,
-    MixtureSpec, MlpSpec, NormSpec, VectorSpec,
+    AttentionSpec, DeltaNetSpec, Dense, Description, FeedForward, Layer, LayerEmbeddingsSpec, LayerInputSpec,
+    MatrixSpec, Mixer, MixtureSpec, MlpSpec, NormSpec, VectorForm, VectorSpec,
 };
-use crate::ops::KvSource;
+use crate::ops::{DeltaNetLayout, KvSource};
 use crate::{Error, Result};
 
 /// Tensors that have become fields of the config.
@@ -71,6 +71,7 @@ impl Block<'_, '_> {
         self.norm(&mut layer.mixer_norm, "attn_norm")?;
         match &mut layer.mixer {
             Mixer::Attention(attention) => self.attention(attention)?,
+            Mixer::DeltaNet(delta_net) => self.delta_net(delta_net)?,
         }
         self.norm(&mut layer.mixer_post_norm, "post_attention_norm")?;
         // gpt-oss and Qwen's hybrids keep transformers' name for the norm before the feed-forward.
@@ -116,6 +117,34 @@ impl Block<'_, '_> {
         }
         self.vector(&mut attention.sinks, "attn_sinks.weight")?;
         self.matrix(&mut attention.projection, "attn_output")
+    }
+
+    fn delta_net(&mut self, spec: &mut DeltaNetSpec) -> Result<()> {
+        let (shape, heads) = (spec.shape, spec.shape.value_heads);
+        let member = |module, rows| Member::new(self.name(module), rows);
+        let mut members = vec![member("attn_qkv", shape.channels()), member("attn_gate", shape.outputs())];
+        spec.shape.layout = if shape.layout != DeltaNetLayout::ByKeyHead {
+            // Qwen3.5. The converter reorders its value heads, and with them columns inside quantised blocks.
+            members.extend([member("ssm_beta", heads), member("ssm_alpha", heads)]);
+            DeltaNetLayout::Tiled
+        } else if self.slices.has(&self.name("ssm_in")) {
+            // The first files of Qwen3-Next have transformers' matrices.
+            members = vec![member("ssm_in", shape.channels() + shape.outputs()), member("ssm_ba", 2 * heads)];
+            DeltaNetLayout::ByKeyHead
+        } else {
+            // In later ones, only b and a are still interleaved by key head.
+            let run = heads / shape.key_heads;
+            let firsts = [0, run].into_iter().flat_map(|first| (first..2 * heads).step_by(2 * run));
+            members.extend(firsts.map(|first| Member { within: Some((first, 2 * heads)), ..member("ssm_ba", run) }));
+            DeltaNetLayout::Stacked
+        };
+        self.slices.stack(&mut spec.input, &members, None)?;
+        spec.rate.form = VectorForm::AsUsed;
+        self.vector(&mut spec.rate, "ssm_a")?;
+        self.vector(&mut spec.bias, "ssm_dt.bias")?;
+        self.vector(&mut spec.convolution, "ssm_conv1d.weight")?;
+        self.vector(&mut spec.gain, "ssm_norm.weight")?;
+        self.matrix(&mut spec.projection, "ssm_out")
     }
 
     fn mixture(&mut self, mixture: &mut MixtureSpec) -> Result<()> {

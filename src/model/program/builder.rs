@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use super::{
-    Action, Attend, Buffer, BufferId, GateSource, Instruction, MatrixId, Mix, Phase, Program, Rescaling, Role,
+    Action, Attend, Buffer, BufferId, GateSource, Instruction, MatrixId, Mix, Phase, Program, Recur, Rescaling, Role,
     VectorId, live_before,
 };
 use crate::checkpoint::description::{
-    AttentionSpec, Dense, Description, FeedForward, Layer, LayerEmbeddingsSpec, LayerInputSpec, MatrixSpec, Mixer,
-    MixtureSpec, MlpSpec, NormSpec, State, VectorSpec, WeightSpec,
+    AttentionSpec, DeltaNetSpec, Dense, Description, FeedForward, Layer, LayerEmbeddingsSpec, LayerInputSpec,
+    MatrixSpec, Mixer, MixtureSpec, MlpSpec, NormSpec, State, VectorSpec, WeightSpec,
 };
 use crate::model::Op;
 use crate::ops::{Epilogue, GateForm, KvShape};
@@ -124,7 +124,26 @@ impl<'a> Builder<'a> {
                 let normed = self.normed(Op::AttentionNorm, layer.mixer_norm.as_ref(), &attention.qkv);
                 (self.attention(normed, attention, layer.state), &attention.projection)
             }
+            Mixer::DeltaNet(delta_net) => {
+                let normed = self.normed(Op::AttentionNorm, layer.mixer_norm.as_ref(), &delta_net.input);
+                (self.delta_net(normed, delta_net), &delta_net.projection)
+            }
         }
+    }
+
+    fn delta_net(&mut self, normed: BufferId, spec: &DeltaNetSpec) -> BufferId {
+        let (input, mixed) =
+            (self.plain(Role::Qkv, spec.input.outputs()), self.input_of(Role::Attended, &spec.projection));
+        self.matmul(Op::Qkv, normed, &spec.input, Epilogue::Store, input);
+        let weights = [&spec.convolution, &spec.rate, &spec.bias, &spec.gain].map(|vector| self.vector(vector));
+        let (shape, state_layer) = (spec.shape, self.program.recurrent.len());
+        self.program.recurrent.push(shape);
+        self.push(
+            Op::DeltaNet,
+            Action::DeltaNet(Recur { input, state_layer, shape, weights, epsilon: spec.epsilon }),
+            mixed,
+        );
+        mixed
     }
 
     fn attention(&mut self, input: BufferId, attention: &AttentionSpec, state: State) -> BufferId {
@@ -143,6 +162,7 @@ impl<'a> Builder<'a> {
                 self.program.cache.len() - 1
             }
             State::Borrowed { layer } => self.cache_layers[&layer],
+            State::Recurrent => unreachable!("attention has pages"),
         };
         self.cache_layers.extend(self.layer.map(|layer| (layer, cache_layer)));
         let head_norms = attention.head_norms.as_ref().map(|norms| {
