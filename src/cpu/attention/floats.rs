@@ -15,6 +15,7 @@ use crate::ops::{MAX_HEAD_DIM, PAGE};
 /// A tile's pages as the strips of its two products.
 struct TileStrips<'a> {
     start: usize,
+    first_query: usize,
     pages: Range<usize>,
     keys: [Strip; PAGES],
     /// Those of the pages that are seen have been set.
@@ -42,9 +43,10 @@ impl AttentionCall<'_> {
             }
         }
         let keys = tile.heads.map(|heads| strip(heads, 0));
-        let tile = TileStrips { start: tile.start, pages: tile.seen.clone(), keys, values: &values };
-        for query in (0..self.queries(unit)).step_by(QUERIES) {
-            self.run_queries(dot, unit, &tile, query..self.queries(unit).min(query + QUERIES), workspace, partials);
+        let Range { start: first_query, end } = tile.queries;
+        let tile = TileStrips { start: tile.start, first_query, pages: tile.seen.clone(), keys, values: &values };
+        for query in (first_query..end).step_by(QUERIES) {
+            self.run_queries(dot, unit, &tile, query..end.min(query + QUERIES), workspace, partials);
         }
     }
 
@@ -59,7 +61,7 @@ impl AttentionCall<'_> {
     ) {
         let (encoding, depth) = (dot.encoding, depth(self.shape.operand));
         let (first_key, strips) = (tile.pages.start * PAGE, self.width / WIDTH);
-        let ahead = if queries.start == 0 { 4 * self.cache.strip_words } else { 0 };
+        let ahead = if queries.start == tile.first_query { 4 * self.cache.strip_words } else { 0 };
         let scores = Product {
             x: workspace.queries[queries.start * encoding.words(SEGMENT)..].as_ptr(),
             rows: queries.len(),

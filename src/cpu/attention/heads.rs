@@ -58,7 +58,19 @@ impl AttentionCall<'_> {
     /// The row of one of a unit's queries, and its number among that row's query heads.
     #[inline(always)]
     pub(super) fn locate(&self, unit: &Unit, query: usize) -> (usize, usize) {
-        (unit.first_row + query / self.group, unit.kv_head * self.group + query % self.group)
+        // Dividing in 32 bits is faster.
+        let (query, group, rows) = (query as u32, self.group as u32, unit.positions.len() as u32);
+        let (kv_head, row) = (unit.kv_heads.start + (query / group / rows) as usize, (query / group % rows) as usize);
+        (unit.first_row + row, kv_head * self.group + (query % group) as usize)
+    }
+
+    pub(super) fn prefetch_output(&self, unit: &Unit, out: Sink) {
+        let cols = self.group * self.shape.head_dim;
+        for row in unit.first_row..unit.first_row + unit.positions.len() {
+            (unit.kv_heads.start * cols..unit.kv_heads.end * cols)
+                .step_by(WIDTH)
+                .for_each(|col| out.prefetch(row, col));
+        }
     }
 
     /// Puts a head in `out`, after its norm and rotation, with zeros after it.

@@ -2,6 +2,9 @@
 //!
 //! A *unit* is a few consecutive rows of one sequence with all the query heads of one key head, so that they read each
 //! tile of the cache once. When units are too few for the threads, each span of a unit is a task of its own.
+//!
+//! A decode waits for memory, which is fastest in long runs. Its unit therefore takes several key heads, which are
+//! neighbours in each page, and goes through all of them for one tile before the next.
 
 mod cache;
 mod floats;
@@ -11,6 +14,7 @@ mod stored;
 mod tiles;
 
 use std::ops::Range;
+use std::sync::Mutex;
 
 pub(super) use cache::Cache;
 use heads::Head;
@@ -63,8 +67,8 @@ struct Unit<'a> {
     sequence: &'a Sequence,
     first_row: usize,
     positions: Range<usize>,
-    kv_head: usize,
-    /// The first pages that the next unit reads, and its key head.
+    kv_heads: Range<usize>,
+    /// The first pages that the next unit reads, and its first key head.
     next: (&'a [u32], usize),
 }
 
@@ -95,35 +99,50 @@ impl Cpu {
         };
         // A unit with all of its sequence's rows writes each tile just before it reads it, when it is in the cache.
         let unit_rows = (UNIT_QUERIES / call.group).max(1);
-        let pages = call.units(|sequence| (sequence.rows > unit_rows).then_some(PAGE));
+        let pages = call.units(|sequence| (sequence.rows > unit_rows).then_some((PAGE, 1)));
         self.team.for_rows(pages.len(), 4 * PAGE * call.width, |range| {
             with_scratch([2 * call.width], |[scratch]| {
-                pages[range].iter().for_each(|unit| call.write_cache(unit, unit.positions.clone(), scratch));
+                pages[range]
+                    .iter()
+                    .for_each(|unit| call.write_cache(unit, unit.kv_heads.start, unit.positions.clone(), scratch));
             });
         });
 
-        let units = call.units(|sequence| Some(if sequence.rows > unit_rows { unit_rows } else { sequence.end() }));
         let threads = self.team.threads();
-        if threads == 1 || units.len() >= 4 * threads || units.iter().all(|unit| call.spans(unit).len() == 1) {
+        // Key heads are divided only until one span of them is a thread's share of the work.
+        let seen =
+            attention.batch.sequences.iter().map(|sequence| sequence.end() - attention.first_visible(sequence.start));
+        let most_heads = shape.kv_heads.div_ceil((threads * call.span).div_ceil(seen.sum()));
+        let units = call.units(|sequence| match unit_rows / sequence.rows {
+            0 => Some((unit_rows, 1)),
+            heads => Some((sequence.end(), heads.min(most_heads))),
+        });
+        // A unit of many heads is long, so it takes more of them to keep the threads even.
+        let enough = 4 * threads * units[0].kv_heads.len().min(4);
+        if threads == 1 || units.len() >= enough || units.iter().all(|unit| call.spans(unit).len() == 1) {
             return self.team.run(units.len(), |unit| call.attend_whole(&units[unit], out));
         }
         let tasks: Vec<_> = units.iter().flat_map(|unit| call.spans(unit).map(move |span| (unit, span))).collect();
         let attend = |task: usize| call.attend_span(tasks[task].0, tasks[task].1);
         let mut results = self.team.map(tasks.len(), call.span * call.width, attend).into_iter();
-        for unit in &units {
-            call.merge_spans(unit, results.by_ref().take(call.spans(unit).len()), out);
-        }
+        let results: Vec<Mutex<Vec<_>>> =
+            units.iter().map(|unit| Mutex::new(results.by_ref().take(call.spans(unit).len()).collect())).collect();
+        self.team.for_rows(units.len(), 8 * call.queries(&units[0]) * call.width, |range| {
+            for unit in range {
+                call.merge_spans(&units[unit], &mut results[unit].lock().expect("only this task locks it"), out);
+            }
+        });
     }
 }
 
 impl<'a> AttentionCall<'a> {
-    /// For each key head, cuts each sequence at the multiples of what `size` gives it, or leaves it out.
-    fn units(&self, size: impl Fn(&Sequence) -> Option<usize>) -> Vec<Unit<'a>> {
+    /// Cuts each sequence at the multiples of the positions and of the key heads that `size` gives it, or leaves it out.
+    fn units(&self, size: impl Fn(&Sequence) -> Option<(usize, usize)>) -> Vec<Unit<'a>> {
         let (mut units, mut rows) = (Vec::<Unit>::new(), 0);
         for sequence in &self.attention.batch.sequences {
             rows += sequence.rows;
-            let Some(size) = size(sequence) else { continue };
-            for kv_head in 0..self.shape.kv_heads {
+            let Some((size, heads)) = size(sequence) else { continue };
+            for kv_head in (0..self.shape.kv_heads).step_by(heads) {
                 for piece in sequence.start / size..sequence.end().div_ceil(size) {
                     let positions = sequence.start.max(piece * size)..sequence.end().min((piece + 1) * size);
                     if let Some(previous) = units.last_mut() {
@@ -131,7 +150,8 @@ impl<'a> AttentionCall<'a> {
                             (&sequence.pages[self.attention.first_visible(positions.start) / PAGE..], kv_head);
                     }
                     let first_row = rows - (sequence.end() - positions.start);
-                    units.push(Unit { sequence, first_row, positions, kv_head, next: (&[], 0) });
+                    let kv_heads = kv_head..self.shape.kv_heads.min(kv_head + heads);
+                    units.push(Unit { sequence, first_row, positions, kv_heads, next: (&[], 0) });
                 }
             }
         }
@@ -148,25 +168,26 @@ impl<'a> AttentionCall<'a> {
         visible.start / self.span..visible.end.div_ceil(self.span)
     }
 
+    /// They are numbered by key head, then by row, then by query head.
     fn queries(&self, unit: &Unit) -> usize {
-        unit.positions.len() * self.group
+        unit.kv_heads.len() * unit.positions.len() * self.group
     }
 
     /// Stores the keys and values of some of a unit's positions, whose pages no other task may be using.
-    fn write_cache(&self, unit: &Unit, positions: Range<usize>, scratch: &mut [f32]) {
+    fn write_cache(&self, unit: &Unit, kv_head: usize, positions: Range<usize>, scratch: &mut [f32]) {
         if self.attention.source == KvSource::Cache {
             return;
         }
         let pair = &mut scratch[..2 * self.width];
         for head in [Head::Key, Head::Value] {
-            self.prefetch_heads(unit, positions.clone(), head, unit.kv_head..unit.kv_head + 1);
+            self.prefetch_heads(unit, positions.clone(), head, kv_head..kv_head + 1);
         }
         vectorize!(self.vectors, simd => for position in positions {
             let row = unit.first_row + position - unit.positions.start;
             let (key, value) = pair.split_at_mut(self.width);
-            self.prepare_head(simd, row, (Head::Key, unit.kv_head), key);
-            self.prepare_head(simd, row, (Head::Value, unit.kv_head), value);
-            let keys = self.cache.keys(unit.sequence.pages[position / PAGE], self.attention.layer, unit.kv_head);
+            self.prepare_head(simd, row, (Head::Key, kv_head), key);
+            self.prepare_head(simd, row, (Head::Value, kv_head), value);
+            let keys = self.cache.keys(unit.sequence.pages[position / PAGE], self.attention.layer, kv_head);
             // SAFETY: `Device` has checked that the page is in the cache and that no other sequence has it.
             unsafe {
                 match self.kernels {
@@ -180,6 +201,7 @@ impl<'a> AttentionCall<'a> {
     fn attend_whole(&self, unit: &Unit, out: Sink) {
         self.with_workspace(unit, |workspace, [mut span, mut all]| {
             self.load_queries(unit, workspace);
+            self.prefetch_output(unit, out);
             let mut spans = self.spans(unit);
             // Merging into an empty partial changes nothing but the sign of a zero, which the last step drops.
             self.run_span(unit, spans.next().expect("a row sees itself"), workspace, &mut all);
@@ -199,11 +221,11 @@ impl<'a> AttentionCall<'a> {
         })
     }
 
-    fn merge_spans(&self, unit: &Unit, mut spans: impl Iterator<Item = Vec<f32>>, out: Sink) {
-        let mut first = spans.next().expect("a row sees itself");
-        let mut all = Partials::new(&mut first, self.queries(unit));
-        for mut span in spans {
-            all.merge(self.vectors, &Partials::new(&mut span, self.queries(unit)));
+    fn merge_spans(&self, unit: &Unit, spans: &mut [Vec<f32>], out: Sink) {
+        let (first, later) = spans.split_first_mut().expect("a row sees itself");
+        let mut all = Partials::new(first, self.queries(unit));
+        for span in later {
+            all.merge(self.vectors, &Partials::new(span, self.queries(unit)));
         }
         self.write_output(unit, &mut all, out);
     }

@@ -63,12 +63,14 @@ pub(super) struct Workspace<'a> {
     pub scores: &'a mut [f32],
 }
 
-/// The pages of one tile that a unit sees.
+/// One key head of the pages of a tile that a unit sees.
 pub(super) struct TilePages {
     pub start: usize,
+    /// Those of the unit's queries that share the key head.
+    pub queries: Range<usize>,
     /// Numbered within the tile.
     pub seen: Range<usize>,
-    /// For each of those in turn, the unit's head of it, and a head to prefetch while that is read.
+    /// For each of those in turn, the head, and a head to prefetch while that is read.
     pub heads: [[*const u32; 2]; PAGES],
 }
 
@@ -87,7 +89,7 @@ impl AttentionCall<'_> {
     }
 
     pub(super) fn load_queries(&self, unit: &Unit, workspace: &mut Workspace) {
-        let heads = unit.kv_head * self.group..(unit.kv_head + 1) * self.group;
+        let heads = unit.kv_heads.start * self.group..unit.kv_heads.end * self.group;
         self.prefetch_heads(unit, unit.positions.clone(), Head::Query, heads);
         let count = self.queries(unit);
         vectorize!(self.vectors, simd => for query in 0..count {
@@ -112,12 +114,14 @@ impl AttentionCall<'_> {
         partials.maxima.fill(f32::MIN);
         let visible = self.visible(unit);
         let (first, end) = (visible.start.max(span * self.span) / TILE * TILE, visible.end.min((span + 1) * self.span));
-        for start in (first..end).step_by(TILE) {
+        for (start, kv_head) in
+            (first..end).step_by(TILE).flat_map(|start| unit.kv_heads.clone().map(move |head| (start, head)))
+        {
             if unit.positions.len() == unit.sequence.rows && start + TILE > unit.positions.start {
                 let new = unit.positions.start.max(start)..unit.positions.end.min(start + TILE);
-                self.write_cache(unit, new, workspace.scores);
+                self.write_cache(unit, kv_head, new, workspace.scores);
             }
-            let tile = (unit, &self.find_tile(unit, start));
+            let tile = (unit, &self.find_tile(unit, start, kv_head));
             match self.kernels {
                 Kernels::Floats { dot, has_segments } => {
                     self.run_float_tile((dot, has_segments), tile, workspace, partials)
@@ -127,25 +131,28 @@ impl AttentionCall<'_> {
         }
     }
 
-    /// While a page is read, the one a tile further on is prefetched, be it this unit's or the next one's.
-    fn find_tile(&self, unit: &Unit, start: usize) -> TilePages {
+    /// While a page is read, the unit's next head of it is prefetched. After the last comes the first head of the page a
+    /// tile further on, be it this unit's or the next one's.
+    fn find_tile(&self, unit: &Unit, start: usize, kv_head: usize) -> TilePages {
         let (visible, layer) = (self.visible(unit), self.attention.layer);
         let pages = &unit.sequence.pages[..visible.end.div_ceil(PAGE)];
         let seen = visible.start.saturating_sub(start) / PAGE..(pages.len() - start / PAGE).min(PAGES);
         let mut heads = [[std::ptr::null(); 2]; PAGES];
         for (heads, page) in heads.iter_mut().zip(seen.clone().map(|page| start / PAGE + page)) {
-            let keys = self.cache.keys(pages[page], layer, unit.kv_head);
+            let keys = self.cache.keys(pages[page], layer, kv_head);
             let further = page + PAGES.min(pages.len());
             let (next_pages, next_head) = unit.next;
             let ahead = match pages.get(further) {
-                Some(&page) => self.cache.keys(page, layer, unit.kv_head),
+                _ if kv_head + 1 < unit.kv_heads.end => keys.wrapping_add(2 * self.cache.strip_words),
+                Some(&page) => self.cache.keys(page, layer, unit.kv_heads.start),
                 None => {
                     next_pages.get(further - pages.len()).map_or(keys, |&page| self.cache.keys(page, layer, next_head))
                 }
             };
             *heads = [keys.cast_const(), ahead.cast_const()];
         }
-        TilePages { start, seen, heads }
+        let (count, earlier) = (unit.positions.len() * self.group, kv_head - unit.kv_heads.start);
+        TilePages { start, queries: earlier * count..(earlier + 1) * count, seen, heads }
     }
 
     /// Whether any query of a unit fails to see some of the tile at `start`.
@@ -172,7 +179,7 @@ impl AttentionCall<'_> {
             }
         }
         if masked {
-            let position = unit.positions.start + (query as u32 / self.group as u32) as usize;
+            let position = unit.positions.start + self.locate(unit, query).0 - unit.first_row;
             let first = self.attention.first_visible(position);
             for (page, scores) in scores.iter_mut().enumerate() {
                 let keys = count_from(simd, start + page * PAGE);

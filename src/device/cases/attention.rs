@@ -88,6 +88,7 @@ pub fn cases(operand: Operand) -> Vec<Case> {
         Setup { head_dim: 24, steps: &[&[520, 3], &[2, 1]], ..options },
         Setup { values: Values::Wide, soft_cap: None, steps: mixed.steps, ..options },
         Setup { values: Values::Special, steps: mixed.steps, ..options },
+        Setup { heads: 3, kv_heads: 3, steps: &[&[514, 2], &[1, 1], &[2, 0]], ..long },
         Setup { window: Some(20), frees_pages: true, ..mixed },
         Setup { window: Some(17), frees_pages: true, steps: &[&[600], &[1], &[70], &[3]], ..long },
     ];

@@ -150,8 +150,8 @@ impl AttentionCall<'_> {
             (0..2).for_each(|line| prefetch(page.ahead.wrapping_add(64 * line), Purpose::Soon));
         }
 
-        for first in (0..count).step_by(QUERIES) {
-            let (queries, mut rescaling) = (first..count.min(first + QUERIES), [[0.0; 2]; QUERIES]);
+        for first in tile.queries.clone().step_by(QUERIES) {
+            let (queries, mut rescaling) = (first..tile.queries.end.min(first + QUERIES), [[0.0; 2]; QUERIES]);
             let mut dots = Product {
                 factors: &bytemuck::cast_slice(workspace.queries)[first..],
                 stride: count,

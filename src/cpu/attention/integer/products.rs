@@ -163,6 +163,10 @@ unsafe fn multiply_rows<S: Simd, I: Instructions<S>, const VALUES: bool, const R
 }
 
 #[inline(always)]
+#[allow(
+    clippy::needless_range_loop,
+    reason = "a dev build doesn't inline `zip`, and the sums would leave their registers"
+)]
 unsafe fn add_square<S: Simd, I: Instructions<S>, const VALUES: bool, const ROWS: usize>(
     sums: &mut [u32x16<S>; ROWS],
     factors: &[Factors; ROWS],
@@ -175,9 +179,9 @@ unsafe fn add_square<S: Simd, I: Instructions<S>, const VALUES: bool, const ROWS
         if is_unsigned::<S, I>(VALUES) {
             steps ^= 0x8080_8080;
         }
-        for (sum, factors) in sums.iter_mut().zip(factors) {
+        for row in 0..ROWS {
             // SAFETY: the caller's promise.
-            *sum = unsafe { I::dot::<VALUES>(*sum, u32x16::splat(simd, factors[step]), steps) };
+            sums[row] = unsafe { I::dot::<VALUES>(sums[row], u32x16::splat(simd, factors[row][step]), steps) };
         }
     }
 }
