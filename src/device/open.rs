@@ -158,11 +158,6 @@ impl Device {
         targets.0.iter().map(open).collect()
     }
 
-    /// The hardware that it is, which is never [`Target::Auto`].
-    pub fn target(&self) -> Target {
-        self.gpu.map_or(Target::Cpu, Target::Cuda)
-    }
-
     /// Why [`Target::Auto`] took the CPU although the machine has an NVIDIA GPU, in one line.
     pub fn fallback_reason(&self) -> Option<&str> {
         self.fallback_reason.as_deref()

@@ -153,12 +153,9 @@ impl Model {
 
     /// The device's name, or which layers each of several has, for people.
     pub fn placement(&self) -> String {
-        let named = |(device, layers): (&Device, Range<usize>)| {
-            let (target, name) = (device.target(), device.name());
-            match layers.len() {
-                1 => format!("{target} ({name}) for layer {}", layers.start),
-                _ => format!("{target} ({name}) for layers {} to {}", layers.start, layers.end - 1),
-            }
+        let named = |(device, layers): (&Device, Range<usize>)| match layers.len() {
+            1 => format!("{} for layer {}", device.name(), layers.start),
+            _ => format!("{} for layers {} to {}", device.name(), layers.start, layers.end - 1),
         };
         match self.stages.len() {
             1 => self.device().name(),

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use rayon::prelude::*;
+use samebits::Numerics;
 use samebits::device::cases::Random;
 use samebits::engine::{Completion, Counters, Engine, Limits, Request, RequestId, Slot};
+use samebits::model::Model;
 use samebits::ops::{PAGE, Sampling};
 
-use crate::support::{assert_same, engine, families, fixture, model, solo, tiny, tokens};
+use crate::support::{assert_same, checkpoint, cpu_in, engine, families, fixture, solo, tokens};
 
 /// The pages of the cache, beside those that two windows take.
 const PAGES: usize = 24;
@@ -84,15 +86,15 @@ fn limits(random: &mut Random) -> Limits {
     }
 }
 
-fn simulate(family: &str, seed: u32, requests: usize, run_ahead: bool) -> Run {
+fn simulate(family: &str, numerics: Numerics, seed: u32, requests: usize, run_ahead: bool) -> Run {
     let name = format!("{family}, seed {seed}");
     let random = &mut Random::named(&name);
     let window = window_of(family);
-    let model = model(&fixture(family));
+    let [model, alone] = [(); 2].map(|()| Model::load(&checkpoint(&fixture(family)), cpu_in(numerics)).unwrap());
     // A cache of no positions has two recurrent states, if the model has any.
     let (pages, pairs_of_states) = (PAGES + 2 * window.unwrap_or(0) / PAGE, [4, 1, 12][seed as usize % 3]);
     let memory = pages * model.cache_shape(1).page_bytes() + pairs_of_states * model.cache_bytes(0);
-    let (mut engine, mut alone) = (engine(model, Some(memory)), tiny(family));
+    let (mut engine, mut alone) = (engine(model, Some(memory)), engine(alone, None));
     // A request this long may need the cache to be divided anew.
     let longest = engine.capacity().min(pages * PAGE) - MAX_TOKENS - 21;
     engine.set_run_ahead(run_ahead);
@@ -146,7 +148,8 @@ fn simulate(family: &str, seed: u32, requests: usize, run_ahead: bool) -> Run {
 /// Returns whether the family has a window.
 fn simulate_family(family: &str) -> bool {
     let (seeds, seeds_ahead) = if family == "llama" { (12, 3) } else { (2, 1) };
-    let runs: Vec<Run> = (0..seeds + seeds_ahead).map(|seed| simulate(family, seed, 50, seed >= seeds)).collect();
+    let runs: Vec<Run> =
+        (0..seeds + seeds_ahead).map(|seed| simulate(family, Numerics::Portable, seed, 50, seed >= seeds)).collect();
     let total = |count: fn(&Counters) -> u64| runs.iter().map(|run| count(&run.counters)).sum::<u64>();
     assert!(total(|run| run.preemptions) > 0 && total(|run| run.cached_tokens) > 0, "{family}");
     assert!((1..total(|run| run.drafted_tokens)).contains(&total(|run| run.accepted_tokens)), "{family}");
@@ -169,4 +172,11 @@ fn every_request_equals_its_solo_run_and_no_page_leaks() {
     let families = families();
     let with_a_window = families.par_iter().filter(|family| simulate_family(family)).count();
     assert!(with_a_window >= 3, "{families:?}");
+}
+
+#[test]
+fn each_kind_of_state_passes_the_simulation_in_int8() {
+    ["gemma4", "qwen3_5"].into_par_iter().for_each(|family| {
+        assert!(simulate(family, Numerics::Int8, 0, 50, true).counters.cached_tokens > 0, "{family}");
+    });
 }

@@ -11,7 +11,7 @@ use samebits::engine::{Completion, Engine, Event, Request, RequestId};
 use samebits::model::Model;
 use samebits::ops::Sampling;
 use samebits::text::Tokenizer;
-use samebits::{Device, DeviceOptions, Result, Target};
+use samebits::{Device, DeviceOptions, Numerics, Result, Target};
 
 pub fn fixture(family: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/reference/tiny").join(family)
@@ -36,8 +36,12 @@ pub fn checkpoint(folder: &Path) -> Checkpoint {
 }
 
 /// It has one thread, since the tests already run side by side.
+pub fn cpu_in(numerics: Numerics) -> Device {
+    Device::open(DeviceOptions { target: Target::Cpu, isa: None, threads: Some(1), numerics }).unwrap()
+}
+
 pub fn cpu() -> Device {
-    Device::open(DeviceOptions { target: Target::Cpu, threads: Some(1), ..DeviceOptions::default() }).unwrap()
+    cpu_in(Numerics::Portable)
 }
 
 pub fn model(folder: &Path) -> Model {

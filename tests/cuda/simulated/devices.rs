@@ -9,9 +9,11 @@ const TWO_GPUS: (&str, &str) = ("CUDA_SIM_GPU", "h100,ada");
 #[test]
 #[ignore = "uses the simulator"]
 fn a_model_over_gpus_and_the_cpu_says_how_and_gives_the_output_of_one_device() {
-    for (family, lists) in
-        [("llama", &["cuda:0,cuda:1", "cuda:1,cpu", "cpu,cuda:0"][..]), ("ministral", &["cuda:1,cuda:0"])]
-    {
+    for (family, lists) in [
+        ("llama", &["cuda:0,cuda:1", "cuda:1,cpu", "cpu,cuda:0"][..]),
+        ("gemma3", &["cuda:1,cuda:0"]),
+        ("qwen3_5", &["cuda:0,cuda:1,cpu"]),
+    ] {
         let generate = format!(
             "generate --model {TINY}/{family} --prompt {} --raw --n 2 --seed 7 --temperature 0.9 --max-tokens 20 \
              --ignore-eos --json --device",
@@ -41,7 +43,7 @@ fn an_audit_over_several_devices_passes_and_names_them() {
 #[ignore = "uses the simulator"]
 fn a_decode_step_is_one_graph_on_each_gpu_whatever_its_kinds_of_state() {
     const STEPS: usize = 8;
-    for (family, devices, graphs) in [("ministral", "cuda:0", 1), ("ministral", "cuda:0,cuda:1", 2)] {
+    for (family, devices, graphs) in [("ministral", "cuda:0", 1), ("qwen3_5", "cuda:0,cuda:1", 2)] {
         let [short, long] = [5, 5 + STEPS].map(|tokens| {
             let flags = format!("--device {devices} --model {TINY}/{family} --max-tokens {tokens} --temperature 0");
             let generate = format!("generate {flags} --raw --prompt a --ignore-eos --no-speculation --json");
