@@ -10,6 +10,9 @@ from typing import Any
 from . import _native
 from ._types import Numerics, Prompt, Receipt, SamplingParams, Score, Verdict
 
+CHAT_KEYS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort")
+"""The arguments of `generate` that are keys of each prompt's request."""
+
 
 class Model:
     """A language model whose results don't depend on the batch or the device.
@@ -55,15 +58,21 @@ class Model:
         system: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         date: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        reasoning_effort: str | None = None,
         keep_going: bool = False,
     ) -> list[Receipt]:
         """Completes one prompt or many, and returns a receipt for each sample of each, in order.
 
         Text gets the chat template unless `raw`. A prompt or a parameter that can't be run raises, or with
-        `keep_going` gets a record of its `error`.
+        `keep_going` gets a record of its `error`. `tools` and the three after it are as in the OpenAI protocol, and a
+        receipt's `message` has the calls and the reasoning.
         """
         framing = framing_json(raw, system, chat_template_kwargs, date)
-        lines = request_lines(prompts, sampling_params, keep_going)
+        chat = dict(zip(CHAT_KEYS, (tools, tool_choice, parallel_tool_calls, reasoning_effort), strict=True))
+        lines = request_lines(prompts, sampling_params, keep_going, chat)
         return self._generate(lines, framing, keep_going, _native.random_seed())
 
     def _generate(self, lines: list[str], framing: str, keep_going: bool, seed: int, first: int = 0) -> list[Receipt]:
@@ -126,9 +135,13 @@ def for_each(params: SamplingParams | Sequence[SamplingParams] | None, count: in
 
 
 def request_lines(
-    prompts: Prompt | Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None, keep_going: bool
+    prompts: Prompt | Iterable[Prompt],
+    params: SamplingParams | Sequence[SamplingParams] | None,
+    keep_going: bool,
+    chat: Mapping[str, Any],
 ) -> list[str]:
-    """Each prompt with its parameters, as a line of a file of prompts."""
+    """Each prompt with its parameters and those in `chat`, as a line of a file of prompts."""
+    shared = to_json({name: value for name, value in chat.items() if value is not None})[1:-1]
 
     def line(prompt: object, params: SamplingParams) -> str:
         if not keep_going:
@@ -140,7 +153,7 @@ def request_lines(
                 raise
             # The parser refuses this in the prompt's place, and quotes it.
             text = json.dumps({"type": type(prompt).__name__})
-        members = [f'"prompt": {text}', params._json()[1:-1]]
+        members = [f'"prompt": {text}', params._json()[1:-1], shared]
         return "{" + ", ".join(filter(None, members)) + "}"
 
     items = batch(prompts)

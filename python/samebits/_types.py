@@ -36,6 +36,8 @@ class SamplingParams:
     min_tokens: int | None = None
     structured_outputs: Mapping[str, Any] | None = None
     """One of `json` (a schema), `json_object`, `choice`, `regex` and `grammar`, like `{"choice": ["yes", "no"]}`."""
+    prompt_logprobs: int | None = None
+    """Scores the prompt too, and lists this many of the likeliest tokens at each of its own."""
 
     def _json(self) -> str:
         """The parameters as a request would state them. The native parser judges them."""
@@ -73,6 +75,9 @@ class Receipt(TypedDict, total=False):
     logprobs: list[float]
     step_digests: list[str]
     digest: str
+    message: dict[str, Any]
+    """The output as an assistant's message, if the conversation has tools or the model reasons."""
+    prompt_logprobs: list[dict[str, Any] | None]
     error: str
 
 

@@ -14,7 +14,7 @@ import ray.data
 from ray import cloudpickle
 
 from . import _native
-from ._model import Model, framing_json, receipt_lines, request_lines
+from ._model import CHAT_KEYS, Model, framing_json, receipt_lines, request_lines
 from ._types import Prompt, Receipt, SamplingParams, Verdict
 
 __all__ = ["Workers", "generate", "verify"]
@@ -52,13 +52,15 @@ def generate(
     **framing: Any,
 ) -> list[Receipt]:
     """What `Model(model).generate(prompts, sampling_params, keep_going=True, **framing)` returns."""
+    chat = {name: framing.pop(name, None) for name in CHAT_KEYS}
     # The job's seed is drawn here, so that a prompt that has none gets the same on every worker and in every retry.
     frame, seed = framing_json(**framing), _native.random_seed()
 
     def work(engine: Model, first: int, part: list[str]) -> list[Receipt]:
         return engine._generate(part, frame, True, seed, first)
 
-    return _spread(model, request_lines(prompts, sampling_params, keep_going=True), work, workers or Workers())
+    lines = request_lines(prompts, sampling_params, keep_going=True, chat=chat)
+    return _spread(model, lines, work, workers or Workers())
 
 
 def verify(

@@ -40,6 +40,25 @@ def test_receipts_equal_the_commands(command, tiny_llama, flags, params, options
     assert receipts == [json.loads(line) for line in printed.splitlines()]
 
 
+def test_a_call_comes_as_a_message_that_can_be_sent_back(tiny_llama, tmp_path):
+    shutil.copytree(tiny_llama, tmp_path, dirs_exist_ok=True)
+    template = (
+        '{{ reasoning_effort }}{{ tools }}<tool_call>"arguments":{{ messages | map(attribute="content") | join }}'
+    )
+    (tmp_path / "chat_template.jinja").write_text(template)
+    model, question = Model(tmp_path, device="cpu"), {"role": "user", "content": "Toss"}
+    schema = {"properties": {"side": {"enum": ["heads", "tails"]}}, "required": ["side"]}
+    chat = {"tools": [{"name": "toss", "parameters": schema}], "parallel_tool_calls": False, "reasoning_effort": "low"}
+    [first] = model.generate([question], SamplingParams(prompt_logprobs=0), tool_choice="required", **chat)
+    [call] = first["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"])["side"] in ("heads", "tails")
+    assert first["prompt"]["chat"]["arguments"]["reasoning_effort"] == "low"
+    assert len(first["prompt_logprobs"]) == len(first["prompt_token_ids"])
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "won"}
+    second = model.generate([question, first["message"], result], SamplingParams(max_tokens=4), **chat)
+    assert all(model.verify([first, *second]))
+
+
 def test_scores_and_audits_equal_the_commands(command, model, tmp_path):
     assert model.score("Hello") == [json.loads(output_of(command, "score", "--model=random:tiny", "--text=Hello"))]
     printed = json.loads(output_of(command, "audit", "--model=random:tiny", "--runs=20"))

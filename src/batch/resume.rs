@@ -1,15 +1,23 @@
 //! Holding stored receipts to the prompts that they claim to answer.
 
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 use super::task::Work;
 use super::{Batch, Entry, Origin, Task};
 use crate::engine::Engine;
 use crate::numerics::digest::Digest;
-use crate::receipt::{Identity, Parameters, Receipt, v1};
+use crate::receipt::{Identity, Parameters, Receipt, fitted, v1};
+use crate::text::Prompt;
 use crate::{Error, Result};
 
 const OTHER_PROMPT: &str = "it is for another prompt";
+
+#[derive(Deserialize)]
+struct Scored {
+    prompt_logprobs: Option<IgnoredAny>,
+}
 
 pub(super) struct Matcher<'a> {
     engine: &'a Engine,
@@ -34,12 +42,18 @@ impl<'a> Matcher<'a> {
                 None => self.version_1.insert(v1::Model::of(self.engine)?),
             };
             let work = work_of_version_1(entry, &origin, batch, model).ok_or_else(|| refusal(OTHER_PROMPT))?;
-            check_work(&receipt, origin.index, &work, batch)?;
+            check_work(&receipt, origin.index, &work, (&work.prompt, &work.parameters), batch)?;
             (model.identity.fingerprint(), work.samples)
         } else {
             let work = task.work.as_ref().ok().filter(|_| origin.has_ids_of(&task.origin));
             let work = work.ok_or_else(|| refusal(OTHER_PROMPT))?;
-            check_work(&receipt, origin.index, work, batch)?;
+            let (tokenizer, mut parameters) = (self.engine.tokenizer(), work.parameters.clone());
+            let prompt = fitted(work.prompt.clone(), tokenizer)?;
+            parameters.steer(&prompt, &receipt.prompt_token_ids, tokenizer)?;
+            check_work(&receipt, origin.index, work, (&prompt, &parameters), batch)?;
+            let has_scores =
+                serde_json::from_str(record).is_ok_and(|Scored { prompt_logprobs }| prompt_logprobs.is_some());
+            require(has_scores == work.prompt_logprobs.is_some(), "it has other settings (prompt_logprobs)")?;
             require(origin.has_extra_of(&task.origin), "its prompt had other keys or columns beside it")?;
             (self.fingerprint, work.samples)
         };
@@ -53,15 +67,23 @@ impl<'a> Matcher<'a> {
     }
 }
 
-fn check_work(receipt: &Receipt, index: usize, work: &Work, batch: &mut Batch) -> Result<()> {
-    require(receipt.prompt == work.prompt, OTHER_PROMPT)?;
+/// `recorded` is the prompt and the parameters as a receipt of this work has them.
+fn check_work(
+    receipt: &Receipt,
+    index: usize,
+    work: &Work,
+    recorded: (&Prompt, &Parameters),
+    batch: &mut Batch,
+) -> Result<()> {
+    let (prompt, parameters) = recorded;
+    require(receipt.prompt == *prompt, OTHER_PROMPT)?;
     let Parameters { seed, sample, .. } = receipt.sampling;
     let has_seed = if work.needs_seed {
         batch.seeds.accept(index, &work.prompt, seed, receipt.version == v1::VERSION)
     } else {
         seed == work.parameters.seed
     };
-    if !has_seed || receipt.sampling != (Parameters { seed, sample, ..work.parameters.clone() }) {
+    if !has_seed || receipt.sampling != (Parameters { seed, sample, ..parameters.clone() }) {
         return Err(refusal(&format!("it has other settings ({})", receipt.sampling)));
     }
     require(sample < work.samples, "it is from a job with more samples")

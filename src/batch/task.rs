@@ -55,6 +55,7 @@ pub(super) struct Work {
     /// Whether the seed in `parameters` only stands in for one from the job.
     pub needs_seed: bool,
     pub samples: u64,
+    pub prompt_logprobs: Option<usize>,
 }
 
 /// One output to make, or why its prompt can't be run.
@@ -65,12 +66,17 @@ pub struct Output {
     pub sample: u64,
     /// What to compute.
     pub job: Result<Job>,
+    /// How many of the likeliest tokens its record lists at each token of the prompt, if it scores the prompt.
+    pub prompt_logprobs: Option<usize>,
+    pub(super) tokenizer: Tokenizer,
 }
 
 /// The outputs of one prompt: each sample that is left, or one error.
 pub struct Outputs {
     origin: Origin,
     job: Result<Job>,
+    prompt_logprobs: Option<usize>,
+    tokenizer: Tokenizer,
     samples: Range<u64>,
     done: BTreeSet<u64>,
 }
@@ -105,7 +111,7 @@ impl Batch {
 
     /// Gives a task its seed, and tokenizes it.
     pub fn start(&mut self, Task { origin, work, done }: Task) -> Outputs {
-        let samples = work.as_ref().map_or(1, |work| work.samples);
+        let (samples, prompt_logprobs) = work.as_ref().map_or((1, None), |work| (work.samples, work.prompt_logprobs));
         let job = work.and_then(|Work { prompt, mut parameters, needs_seed, .. }| {
             if needs_seed {
                 parameters.seed = self.seeds.draw(origin.index, &prompt);
@@ -114,7 +120,7 @@ impl Batch {
         });
         // The one error follows any samples that there are.
         let samples = if job.is_ok() { 0..samples } else { MAX_SAMPLES..MAX_SAMPLES + 1 };
-        Outputs { origin, job, samples, done }
+        Outputs { origin, job, prompt_logprobs, tokenizer: self.tokenizer.clone(), samples, done }
     }
 
     fn read_json(&self, json: &str, origin: &mut Origin) -> Result<Work> {
@@ -131,15 +137,17 @@ impl Batch {
         // Each part is taken before any is judged, so that a line that fails still carries its other keys.
         let prompt = fields.prompt(&framing, &self.tokenizer);
         let (settings, samples) = (fields.settings(), fields.count("n", 1..=MAX_SAMPLES as usize));
+        let prompt_logprobs = fields.prompt_logprobs();
         for (key, value) in fields.own_keys() {
             // A Batch line may have one key both beside its body and in it.
             let is_taken = extra.iter().any(|(outer, _)| *outer == key);
             extra.push((if is_taken { format!("body.{key}") } else { key }, value));
         }
         origin.extra = origin::object(&extra);
-        let (prompt, settings, samples) = (prompt?, settings?, samples?);
+        let (prompt, settings, samples, prompt_logprobs) = (prompt?, settings?, samples?, prompt_logprobs?);
         fields.check_rest()?;
-        self.work(prompt, settings.or(self.defaults.clone()), samples.map(|samples| samples as u64))
+        let work = self.work(prompt, settings.or(self.defaults.clone()), samples.map(|samples| samples as u64))?;
+        Ok(Work { prompt_logprobs, ..work })
     }
 
     /// The request inside a line of OpenAI's Batch form, and the framing that a server would give it.
@@ -161,7 +169,7 @@ impl Batch {
 
     pub(super) fn work(&self, prompt: Prompt, settings: Settings, samples: Option<u64>) -> Result<Work> {
         let (needs_seed, samples) = (settings.needs_seed(), samples.unwrap_or(self.samples));
-        Ok(Work { prompt, parameters: self.resolve(settings)?, needs_seed, samples })
+        Ok(Work { prompt, parameters: self.resolve(settings)?, needs_seed, samples, prompt_logprobs: None })
     }
 
     fn resolve(&self, settings: Settings) -> Result<Parameters> {
@@ -184,13 +192,24 @@ impl Iterator for Outputs {
     fn next(&mut self) -> Option<Output> {
         let sample = self.samples.find(|sample| !self.done.contains(sample))?;
         let job = self.job.as_ref().map(|job| job.sample(sample)).map_err(Error::clone);
-        Some(Output { origin: self.origin.clone(), sample, job })
+        Some(Output {
+            origin: self.origin.clone(),
+            sample,
+            job,
+            prompt_logprobs: self.prompt_logprobs,
+            tokenizer: self.tokenizer.clone(),
+        })
     }
 }
 
 impl Output {
     /// The engine's request, with the digests that a receipt needs.
     pub fn request(&self) -> Result<Request> {
-        self.job.as_ref().map(Job::request).map_err(Error::clone)
+        let request = self.job.as_ref().map(Job::request).map_err(Error::clone)?;
+        Ok(Request {
+            score_prompt: self.prompt_logprobs.is_some(),
+            top_logprobs: self.prompt_logprobs.unwrap_or(0),
+            ..request
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! `samebits serve`.
 
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -20,6 +21,9 @@ const NOTE_TIME: Duration = Duration::from_secs(1);
 /// Serve the OpenAI API, with answers that never depend on load
 #[derive(clap::Args)]
 pub struct Args {
+    /// The model, as --model takes it
+    #[arg(value_name = "MODEL", conflicts_with = "model")]
+    name: Option<String>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -33,6 +37,12 @@ pub struct Args {
     /// A name that the Host header may have, beside localhost and IP addresses; may be repeated
     #[arg(long, value_name = "NAME")]
     allow_host: Vec<String>,
+    /// The origin of a web front end that may use the server, like `http://localhost:3000`; may be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// Append every answer's receipt to this file, for `samebits verify`
+    #[arg(long, value_name = "FILE")]
+    receipts: Option<PathBuf>,
     /// The largest request body, in MiB
     #[arg(long, value_name = "MIB", default_value_t = ServerOptions::default().max_body >> 20, value_parser = count(1024))]
     max_body: usize,
@@ -56,7 +66,8 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<ExitCode> {
+    args.model.model = args.name.take().unwrap_or(args.model.model);
     let Args { host, port, api_key, allow_host, max_body, max_queue, request_memory, client_timeout, control, .. } =
         args;
     // Before the model loads, so that a port in use is reported at once.
@@ -73,6 +84,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let options = ServerOptions {
         api_key: (keys > 0).then(|| api_key.join(" ")),
         allowed_hosts: allow_host,
+        allowed_origins: args.allow_origin,
+        receipts: args.receipts,
         max_body: max_body << 20,
         max_queue,
         request_memory: request_memory << 20,

@@ -23,8 +23,7 @@ pub(super) struct Chooser {
 impl Chooser {
     pub fn new(request: &Request, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Self> {
         check_tokens("stop_token_ids", &request.stop_token_ids, vocabulary)?;
-        let end_tokens =
-            [if request.ignore_eos { &[] } else { tokenizer.end_tokens() }, &request.stop_token_ids].concat();
+        let end_tokens = request.end_tokens(tokenizer);
         if request.structured_outputs.is_some() && end_tokens.is_empty() {
             let problem = "needs a token that ends the output, so it can't go with ignore_eos".into();
             return Err(Error::Parameter { name: "structured_outputs", problem });

@@ -34,7 +34,7 @@ use state::RequestState;
 use crate::checkpoint::Checkpoint;
 use crate::model::{Cache, Model, PlacedStep, Places};
 use crate::ops::{Outcome, Reading};
-use crate::text::{TextStream, Tokenizer};
+use crate::text::Tokenizer;
 use crate::{Device, Error, Result};
 
 /// A model with its KV cache and its queue of requests.
@@ -105,10 +105,7 @@ impl Engine {
         self.check(&request)?;
         let (vocabulary, context) = (self.model.config().vocabulary, self.model.config().context);
         let chooser = Chooser::new(&request, tokenizer, vocabulary)?;
-        let text = TextStream::new(tokenizer, &request.stop)?;
-        // A constraint counts every byte, so no space may be dropped from its text.
-        let drops_space = request.starts_message && request.structured_outputs.is_none();
-        let text = if drops_space { text.starting_message() } else { text };
+        let text = request.text_stream(tokenizer)?;
         let prompt_len = request.prompt.len();
         let state = RequestState::new(request, context, chooser, text);
         check_room(&state, &self.budget, &self.model)?;

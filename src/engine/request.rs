@@ -2,7 +2,7 @@
 
 use crate::numerics::digest::Digest;
 use crate::ops::{Outcome, Sampling};
-use crate::text::Constraint;
+use crate::text::{Constraint, TextStream, Tokenizer};
 use crate::{Error, Result};
 
 /// Names a request for as long as its engine lives. Ids rise in order of submission.
@@ -72,6 +72,18 @@ impl Request {
             cache_scope: [0; 32],
             speculation: true,
         }
+    }
+
+    /// The tokens that end its output.
+    pub(crate) fn end_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+        [if self.ignore_eos { &[] } else { tokenizer.end_tokens() }, &self.stop_token_ids].concat()
+    }
+
+    /// What turns its output into text.
+    pub(crate) fn text_stream(&self, tokenizer: &Tokenizer) -> Result<TextStream> {
+        let text = TextStream::new(tokenizer, &self.stop)?;
+        // A constraint counts every byte, so no space may be dropped from its text.
+        Ok(if self.starts_message && self.structured_outputs.is_none() { text.starting_message() } else { text })
     }
 }
 

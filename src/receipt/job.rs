@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::format::step_digests;
-use super::{Identity, Parameters, Receipt, VERSION};
+use super::{Identity, Parameters, Receipt, VERSION, fitted};
 use crate::engine::{Completion, Request};
-use crate::text::{ConstraintForm, Prompt, Tokenizer};
+use crate::text::{Constraint, ConstraintForm, Prompt, Tokenizer};
 use crate::{Error, Result};
 
 /// Readers of JSON stop at 128 levels, and a receipt in a response holds its conversation several levels down.
@@ -23,21 +23,29 @@ pub struct Job {
 }
 
 impl Job {
-    /// Tokenizes the prompt, and compiles any constraint.
+    /// Tokenizes the prompt, adds to the parameters what its tools and its reasoning need, and compiles any constraint.
     pub fn new(prompt: Prompt, parameters: Parameters, tokenizer: &Tokenizer) -> Result<Self> {
+        let asked = parameters.structured_outputs.clone();
+        let job = Self::uncompiled(prompt, parameters, tokenizer)?;
+        job.compile(asked.as_ref(), tokenizer).map(|()| job)
+    }
+
+    /// All of [`new`](Self::new) but compiling, which can take far longer than the rest.
+    pub(crate) fn uncompiled(prompt: Prompt, mut parameters: Parameters, tokenizer: &Tokenizer) -> Result<Self> {
         if let Prompt::Chat(chat) = &prompt
             && chat.messages.iter().chain(chat.arguments.values()).any(|value| is_deeper(value, MAX_DEPTH))
         {
             return Err(Error::Request(format!("the conversation is nested more than {MAX_DEPTH} levels deep")));
         }
-        if let Some(constraint) = &parameters.structured_outputs {
-            if matches!(constraint.form(), ConstraintForm::Json(schema) if is_deeper(schema, MAX_DEPTH)) {
-                let problem = format!("is too large: its schema is nested more than {MAX_DEPTH} levels deep");
-                return Err(Error::Parameter { name: "structured_outputs", problem });
-            }
-            constraint.compile(tokenizer)?;
+        let form = parameters.structured_outputs.as_ref().map(Constraint::form);
+        if matches!(form, Some(ConstraintForm::Json(schema)) if is_deeper(schema, MAX_DEPTH)) {
+            let problem = format!("is too large: its schema is nested more than {MAX_DEPTH} levels deep");
+            return Err(Error::Parameter { name: "structured_outputs", problem });
         }
-        Ok(Self { prompt_token_ids: tokenizer.encode_prompt(&prompt)?, prompt, parameters })
+        let prompt = fitted(prompt, tokenizer)?;
+        let prompt_token_ids = tokenizer.encode_prompt(&prompt)?;
+        parameters.steer(&prompt, &prompt_token_ids, tokenizer)?;
+        Ok(Self { prompt, prompt_token_ids, parameters })
     }
 
     /// Another sample of the same prompt and seed.

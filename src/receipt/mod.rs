@@ -14,20 +14,24 @@
 //! # Ok::<(), samebits::Error>(())
 //! ```
 
+mod answer;
 mod format;
 mod identity;
 mod job;
 mod parameters;
+mod prompt_logprobs;
 mod score;
 mod settings;
 pub(crate) mod v1;
 pub(crate) mod values;
 mod verify;
 
+pub(crate) use answer::fitted;
 pub use format::{Receipt, VERSION};
 pub use identity::{Identity, ModelIdentity, NumericsIdentity};
 pub use job::Job;
 pub use parameters::{Declaration, PARAMETERS, Parameters, Settings};
+pub use prompt_logprobs::{MAX_TOP_LOGPROBS, PromptLogprobs};
 pub use score::Score;
 pub(crate) use settings::TRANSFORMERS_ONLY;
 pub use values::Form;

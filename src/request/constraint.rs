@@ -21,6 +21,12 @@ pub(super) const SPELLINGS: [(&str, &str, Option<Form>); 9] = [
 ];
 
 impl Fields {
+    /// The key that holds the request's constraint, if it has one. Ask before [`settings`](Self::settings) takes it.
+    pub fn constraint_name(&self) -> &'static str {
+        let mut names = ["structured_outputs"].into_iter().chain(SPELLINGS.iter().rev().map(|&(name, ..)| name));
+        names.find(|name| self.has(name)).unwrap_or("structured_outputs")
+    }
+
     /// Takes the request's one constraint, which is `own` if it has `structured_outputs`.
     pub(super) fn constraint(&mut self, own: Option<Constraint>) -> Result<Option<Constraint>, Refusal> {
         let mut found = own.map(|constraint| ("structured_outputs", constraint));

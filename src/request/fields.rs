@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::{Cause, Refusal, json, names};
 use crate::receipt::values::{complaint, whole};
-use crate::receipt::{PARAMETERS, Settings};
+use crate::receipt::{MAX_TOP_LOGPROBS, PARAMETERS, Settings};
 
 const MAX_KEYS: usize = 4096;
 
@@ -46,6 +46,11 @@ impl Fields {
         Some(self.0.remove(position).1)
     }
 
+    /// Adds a parameter that a request had under another name or in another form.
+    pub fn put(&mut self, name: &str, value: &Value) {
+        self.0.push((name.into(), serde_json::value::to_raw_value(value).expect("a value is JSON")));
+    }
+
     /// Takes a parameter of any type.
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         let Some(value) = self.take_raw(name) else { return Ok(None) };
@@ -73,6 +78,11 @@ impl Fields {
         let count = whole(&value).and_then(|count| count.try_into().ok()).filter(|count| range.contains(count));
         let rule = || format!("a whole number from {} to {}", range.start(), range.end());
         count.map(Some).ok_or_else(|| Refusal::new(Cause::Value, name, complaint(&rule(), &value)))
+    }
+
+    /// Takes `prompt_logprobs`: how many of the likeliest tokens to list at each of the prompt's.
+    pub fn prompt_logprobs(&mut self) -> Result<Option<usize>> {
+        self.count("prompt_logprobs", 0..=MAX_TOP_LOGPROBS)
     }
 
     /// Takes every sampling parameter.

@@ -12,6 +12,7 @@
 //! # Ok::<(), samebits::Error>(())
 //! ```
 
+mod chat;
 mod constraint;
 mod fields;
 pub mod json;

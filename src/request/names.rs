@@ -10,13 +10,17 @@ use crate::receipt::{Form, PARAMETERS, TRANSFORMERS_ONLY};
 pub const PROMPT_KEYS: [&str; 3] = ["prompt", "messages", "token_ids"];
 
 /// The other keys that are read, beside the sampling parameters. Those without a form hold text.
-const REQUEST_KEYS: [(&str, Option<Form>); 7] = [
+const REQUEST_KEYS: [(&str, Option<Form>); 11] = [
     ("add_generation_prompt", Some(Form::Switch)),
     ("chat_template_kwargs", Some(Form::Json)),
     ("continue_final_message", Some(Form::Switch)),
     ("max_completion_tokens", Some(Form::Count)),
     ("n", Some(Form::Count)),
+    ("parallel_tool_calls", Some(Form::Switch)),
+    ("prompt_logprobs", Some(Form::Count)),
+    ("reasoning_effort", None),
     ("system", None),
+    ("tool_choice", None),
     ("tools", Some(Form::Json)),
 ];
 

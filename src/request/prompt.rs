@@ -85,11 +85,13 @@ impl Fields {
             }
         };
         let (system, arguments) = (self.take::<String>("system")?, self.template_arguments()?);
-        if matches!(input, Input::TokenIds(_)) && (system.is_some() || !arguments.is_empty()) {
-            return Err(Refusal::new(Cause::Value, "token_ids", "take no system message and no template arguments"));
-        }
+        let is_framed = system.is_some() || !arguments.is_empty();
         let mut framing = Framing { system: system.or(defaults.system.clone()), ..defaults.clone() };
         framing.arguments.extend(arguments);
+        self.add_answer_arguments(&mut framing.arguments, tokenizer)?;
+        if matches!(input, Input::TokenIds(_)) && (is_framed || framing.arguments != defaults.arguments) {
+            return Err(Refusal::new(Cause::Value, "token_ids", "take no system message and no template arguments"));
+        }
         Ok(input.framed(&framing, tokenizer)?)
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! A prompt gets the ids that transformers gives it, or llama.cpp if the model is a GGUF. `docs/prompts.md` has the rules.
 
+pub(crate) mod answer;
 pub(crate) mod chat;
 pub(crate) mod class;
 pub(crate) mod config;
@@ -11,10 +12,12 @@ pub(crate) mod jinja;
 mod lexicon;
 mod offsets;
 mod prompt;
+mod spelling;
 mod stream;
 mod tokenizer;
 pub(crate) mod vocabulary;
 
+pub use answer::{Answer, AnswerReader, Piece, ToolCall};
 pub(crate) use constraint::Follower;
 pub use constraint::{Constraint, Form as ConstraintForm, Reasoning};
 pub use offsets::Offsets;

@@ -26,6 +26,7 @@ pub struct Chat {
     pub messages: Vec<Value>,
     /// Further variables of the template, such as `enable_thinking`, and the arguments `tools`, `documents`,
     /// `add_generation_prompt`, `continue_final_message` and `chat_template` of transformers' `apply_chat_template`.
+    /// A [`Job`](crate::receipt::Job) also obeys `tool_choice` and `parallel_tool_calls`, as the OpenAI protocol has them.
     pub arguments: Map<String, Value>,
     /// The day that the template takes for today, as `YYYY-MM-DD`. A clock would change the prompt daily.
     pub date: String,

@@ -100,6 +100,11 @@ impl TextStream {
         self.match_special(token);
     }
 
+    /// The bytes of text that wait, because they may begin a stop string.
+    pub(super) fn held_bytes(&self) -> usize {
+        self.held.len()
+    }
+
     /// Whether a stop string has ended the text. Later tokens add nothing.
     pub fn stopped(&self) -> bool {
         self.stopped.is_some()

@@ -78,7 +78,7 @@ impl Server {
         self.request(Method::POST, path)
     }
 
-    fn request(&self, method: Method, path: &str) -> reqwest::RequestBuilder {
+    pub fn request(&self, method: Method, path: &str) -> reqwest::RequestBuilder {
         self.key.into_iter().fold(self.client.request(method, self.url(path)), reqwest::RequestBuilder::bearer_auth)
     }
 

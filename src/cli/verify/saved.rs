@@ -9,11 +9,13 @@ use samebits::receipt::{Receipt, Verdict};
 use samebits::request::json::{self, MAX_VALUES};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::Value;
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
 use super::response::Shown;
 use crate::cli::input::Entries;
+
+const NO_RECEIPT: &str = "the response has no receipt; ask for one with \"receipt\": true";
 
 /// One thing to report on.
 pub enum Found {
@@ -30,7 +32,10 @@ pub enum Found {
 struct Outline {
     choices: Option<IgnoredAny>,
     usage: Option<IgnoredAny>,
+    output: Option<IgnoredAny>,
     receipt: Option<IgnoredAny>,
+    /// An event of `/v1/responses` has one.
+    sequence_number: Option<IgnoredAny>,
     error: Option<String>,
     text: Option<IgnoredAny>,
     token_ids: Option<IgnoredAny>,
@@ -90,13 +95,13 @@ impl Saved {
             Entry::Unreadable(cause) => return Err(Error::Request(cause)),
         };
         let json = text.strip_prefix("data:").unwrap_or(&text);
-        if json.trim() == "[DONE]" {
+        if json.trim() == "[DONE]" || text.starts_with("event:") {
             return Ok(());
         }
         // A receipt has up to three values for each token.
         json::check_size(json.as_bytes(), 4 * MAX_VALUES)?;
         if let Ok(receipt) = Receipt::parse(json) {
-            self.add(Found::Receipt(receipt.into(), Shown::default()));
+            self.add(Found::Receipt(receipt.into(), message_beside(json)));
             return Ok(());
         }
         // A response ends in no line end, so `curl >>` puts several on one line.
@@ -119,11 +124,23 @@ impl Saved {
                     _ => self.add(failed("the response has no choices")),
                 }
             }
+            // The last event repeats all that the others have built.
+            Ok(Outline { sequence_number: Some(_), .. }) => match value() {
+                event if event["type"] == "response.created" => {
+                    _ = self.streams.insert(event["response"]["id"].to_string(), Shown::default())
+                }
+                event if !event["response"]["usage"].is_null() => {
+                    self.streams.remove(&event["response"]["id"].to_string());
+                    self.read_value(&event["response"].to_string())?;
+                }
+                _ => {}
+            },
+            Ok(Outline { output: Some(_), receipt: None, token_ids: None, .. }) => self.add(failed(NO_RECEIPT)),
             Ok(Outline { receipt: Some(_), .. }) => self.read_choice(&Value::Null, &value()),
             Ok(Outline { error: Some(_), text: None, token_ids: None, digest: None, .. }) => {
                 self.add(Found::FailedPrompt)
             }
-            _ => self.add(Found::Receipt(Receipt::parse(json)?.into(), Shown::default())),
+            _ => self.add(Found::Receipt(Receipt::parse(json)?.into(), message_beside(json))),
         }
         Ok(())
     }
@@ -140,9 +157,24 @@ impl Saved {
         } else if choice["finish_reason"].is_null() {
             self.streams.insert(key, shown);
         } else {
-            self.add(failed("the response has no receipt; ask for one with \"receipt\": true"));
+            self.add(failed(NO_RECEIPT));
         }
     }
+}
+
+/// The answer in its parts, which `generate` and a server's file have beside a receipt's own keys.
+fn message_beside(receipt: &str) -> Shown {
+    #[derive(Deserialize)]
+    struct Beside {
+        message: Value,
+    }
+    let mut shown = Shown::default();
+    if let Ok(Beside { message }) = serde_json::from_str(receipt)
+        && message["role"] == "assistant"
+    {
+        shown.add(&json!({"message": message}));
+    }
+    shown
 }
 
 fn failed(cause: &str) -> Found {

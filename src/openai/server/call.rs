@@ -1,20 +1,20 @@
 //! Reading a request's body: what the OpenAI protocol adds to the [parser](crate::request) that all interfaces share.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::budget::Charge;
+use super::budget::{Account, Charge};
 use super::completions::Caller;
 use super::error::{ApiError, Result};
 use super::prompts::{TokenizedPrompt, Tokenizing};
-use super::{Shared, footprint};
+use super::{Shared, footprint, responses};
 use crate::engine::Request;
-use crate::receipt::{Parameters, Settings};
+use crate::receipt::{MAX_TOP_LOGPROBS, Parameters, Settings};
 use crate::request::{Cause, Fields, Input, Refusal};
-use crate::text::{Chat, Framing, Prompt};
+use crate::text::answer::AnswerFormat;
+use crate::text::{Chat, Constraint, Prompt, Tokenizer};
 
 const MAX_N: usize = 128;
-const MAX_TOP_LOGPROBS: usize = 20;
 /// The most JSON values in a conversation, which is copied for its template and for each receipt.
 const MAX_CHAT_VALUES: usize = 1 << 16;
 /// The most that the copies of a conversation in one request's receipts may take.
@@ -26,12 +26,19 @@ const COMPLETION_TOKENS: usize = 16;
 pub(super) enum Endpoint {
     Chat,
     Completions,
+    Responses,
 }
 
 impl Endpoint {
     /// The parameter that holds the prompt.
     pub fn prompt_name(self) -> &'static str {
-        if self == Self::Chat { "messages" } else { "prompt" }
+        if self == Self::Completions { "prompt" } else { "messages" }
+    }
+
+    /// A response is read as a chat, whose parameters have other names.
+    pub fn in_its_words(self, error: ApiError) -> ApiError {
+        let names = if self == Self::Responses { responses::NAMES } else { &[] };
+        names.iter().copied().fold(error, ApiError::renamed)
     }
 }
 
@@ -42,17 +49,32 @@ pub(super) struct CompletionRequest {
     pub n: usize,
     /// How many of the likeliest tokens to list, if log-probabilities are wanted at all.
     pub logprobs: Option<usize>,
+    /// The same for the prompt's tokens, in vLLM's form.
+    pub prompt_logprobs: Option<usize>,
     pub echo: bool,
+    /// Whether the reply holds receipts.
     pub receipt: bool,
+    /// Whether receipts are made, for the reply or for the server's file.
+    pub digests: bool,
+    /// The parameters that a response object repeats.
+    pub repeated: Map<String, Value>,
     pub stream: bool,
     pub stream_usage: bool,
     pub has_cache_salt: bool,
     /// The memory for one copy of the parameters.
     pub parameter_bytes: usize,
+    /// The memory for one copy of the stop strings.
+    pub stop_bytes: usize,
+    /// The memory for one copy of the compiled constraint; 0 if there is none.
+    pub constraint_bytes: usize,
+    /// The request's own constraint, which its tools may have become part of, and the parameter that held it.
+    constraint: Option<Constraint>,
+    constraint_name: &'static str,
     cache_scope: [u8; 32],
     speculation: bool,
     /// For `prompts`.
     charge: Charge,
+    _compiled: Charge,
 }
 
 #[derive(Deserialize)]
@@ -62,38 +84,53 @@ struct StreamOptions {
 
 impl CompletionRequest {
     pub fn parse(endpoint: Endpoint, body: &[u8], shared: &Shared, caller: &Caller) -> Result<Self> {
-        let json_bytes = footprint::of_json(body);
-        // Each value is read twice: as it was written, and then as what it is.
-        let _parsing = caller.account.charge_input(json_bytes + 2 * body.len())?;
-        let mut fields = Fields::parse(body)?;
+        let (mut fields, json_bytes, mut parsing) = read_fields(body, &caller.account)?;
+        let (mut charge, mut repeated, tokenizer) = (caller.account.charge_input(0)?, Map::new(), &shared.tokenizer);
         // Any name is answered, so that a program needs only a new base URL. The response names the real model.
         fields.take::<String>("model")?;
         let (prompts, logprobs, echo) = match endpoint {
-            Endpoint::Chat => (vec![chat(&mut fields)?], chat_logprobs(&mut fields)?, false),
+            Endpoint::Chat => (vec![chat(&mut fields, tokenizer)?], chat_logprobs(&mut fields)?, false),
+            Endpoint::Responses => {
+                parsing.grow(json_bytes + body.len())?;
+                repeated = responses::into_chat(&mut fields)?;
+                charge.grow(footprint::of_json(&serde_json::to_vec(&repeated).expect("it was JSON")))?;
+                (vec![chat(&mut fields, tokenizer)?], None, false)
+            }
             Endpoint::Completions => {
                 (prompts(&mut fields)?, fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)?, fields.switch("echo")?)
             }
         };
-        let n = fields.count("n", 1..=MAX_N)?.unwrap_or(1);
+        let (n, prompt_logprobs) = match endpoint {
+            Endpoint::Responses => (1, None),
+            _ => (fields.count("n", 1..=MAX_N)?.unwrap_or(1), fields.prompt_logprobs()?),
+        };
         let (receipt, stream) = (fields.switch("receipt")?, fields.switch("stream")?);
         let stream_usage = fields.take::<StreamOptions>("stream_options")?.and_then(|options| options.include_usage);
         let cache_salt = fields.take::<String>("cache_salt")?;
-        let settings = fields.settings()?;
+        let (constraint_name, settings) = (fields.constraint_name(), fields.settings()?);
         fields.refuse_the_rest()?;
+        if stream && prompt_logprobs.is_some() {
+            return Err(ApiError::invalid("prompt_logprobs", "can't go with stream"));
+        }
 
         let (choices, most) = (prompts.len() * n, shared.options.max_queue);
         if choices > most {
             let name = if n > 1 { "n" } else { "prompt" };
             return Err(ApiError::invalid(name, format!("makes {choices} choices, and the queue holds {most}")));
         }
-        let mut charge = caller.account.charge_input(0)?;
         if let [Prompt::Chat(chat)] = &prompts[..] {
             check_size(chat, body.len(), if receipt { n } else { 0 })?;
-            charge.grow(json_bytes)?;
+            // The answer's reader has the tools' schemas too, and a template may need a second copy of them.
+            charge.grow(json_bytes * if chat.arguments.contains_key("tools") { 3 } else { 1 })?;
         }
         let stated_output = settings.max_tokens;
         let (parameters, is_seed_drawn) = resolve(settings, endpoint, receipt, shared)?;
         let parameter_bytes = footprint::of_parameters(&parameters);
+        let (constraint, digests) = (
+            parameters.structured_outputs.clone(),
+            receipt || (shared.receipts.is_some() && parameters.max_tokens > 0),
+        );
+        let stop_bytes = parameters.stop.iter().map(|stop| size_of::<String>() + stop.len()).sum();
         let tokenizing = Tokenizing {
             shared,
             account: &caller.account,
@@ -105,13 +142,24 @@ impl CompletionRequest {
             echo,
             offsets: endpoint == Endpoint::Completions && logprobs.is_some(),
         };
+        let prompts = tokenizing.all(prompts, &mut charge).map_err(|error| error.about(endpoint.prompt_name()))?;
+        let constraint_bytes =
+            prompts[0].job.parameters.structured_outputs.as_ref().map_or(0, footprint::of_constraint);
         Ok(Self {
             endpoint,
-            prompts: tokenizing.all(prompts, &mut charge).map_err(|error| error.about(endpoint.prompt_name()))?,
+            prompts,
             n,
             logprobs,
+            prompt_logprobs,
             echo,
             receipt,
+            digests,
+            repeated,
+            stop_bytes,
+            constraint_bytes,
+            constraint,
+            constraint_name,
+            _compiled: caller.account.charge_input(constraint_bytes)?,
             stream,
             stream_usage: stream_usage.unwrap_or(false),
             has_cache_salt: cache_salt.is_some(),
@@ -120,6 +168,30 @@ impl CompletionRequest {
             speculation: shared.options.speculation,
             charge,
         })
+    }
+
+    /// Compiles the constraint that all its prompts share, which can take long.
+    pub fn compile(&self, tokenizer: &Tokenizer) -> Result<()> {
+        self.prompts[0]
+            .job
+            .compile(self.constraint.as_ref(), tokenizer)
+            .map_err(|error| self.in_its_words(error.into()))
+    }
+
+    /// An error with its parameter named as the request names it.
+    pub fn in_its_words(&self, error: ApiError) -> ApiError {
+        self.endpoint.in_its_words(error.renamed(("structured_outputs", self.constraint_name)))
+    }
+
+    /// Whether a choice scores its prompt. A chat has one list of scores for all its choices.
+    pub fn scores_prompt(&self, choice: usize) -> bool {
+        let is_listed = self.prompt_logprobs.is_some() && (self.endpoint == Endpoint::Completions || choice == 0);
+        is_listed || (self.echo && self.logprobs.is_some())
+    }
+
+    /// How many of the likeliest tokens the engine must report.
+    pub fn top_logprobs(&self) -> usize {
+        self.logprobs.max(self.prompt_logprobs).unwrap_or(0)
     }
 
     pub fn choices(&self) -> usize {
@@ -152,12 +224,20 @@ impl CompletionRequest {
             sample,
             speculation: self.speculation,
             cache_scope: self.cache_scope,
-            digests: self.receipt,
-            top_logprobs: self.logprobs.unwrap_or(0),
-            score_prompt: self.echo && self.logprobs.is_some(),
+            digests: self.digests,
+            top_logprobs: self.top_logprobs(),
+            score_prompt: self.scores_prompt(choice),
             ..prompt.job.request()
         }
     }
+}
+
+/// A body's fields, the memory that they take once they are parsed, and the charge for parsing them.
+pub(super) fn read_fields(body: &[u8], account: &Account) -> Result<(Fields, usize, Charge)> {
+    let json_bytes = footprint::of_json(body);
+    // Each value is read twice: as it was written, and then as what it is.
+    let parsing = account.charge_input(json_bytes + 2 * body.len())?;
+    Ok((Fields::parse(body)?, json_bytes, parsing))
 }
 
 /// The parameters in force, and whether their seed was drawn.
@@ -185,24 +265,34 @@ fn prompts(fields: &mut Fields) -> Result<Vec<Prompt>> {
     prompts.into_iter().map(read).collect()
 }
 
-/// The server can't answer with a tool call, so it takes no tools and no conversation that has used them.
-fn chat(fields: &mut Fields) -> Result<Prompt> {
-    let unsupported = |name: &str| Refusal::new(Cause::Unsupported, name, "is not supported").into();
+pub(super) fn chat(fields: &mut Fields, tokenizer: &Tokenizer) -> Result<Prompt> {
+    let (messages, mut arguments) = (fields.messages()?, fields.template_arguments()?);
+    fields.add_answer_arguments(&mut arguments, tokenizer)?;
+    let chat = Chat { arguments, ..Chat::new(messages) };
+    let format = AnswerFormat::of(&chat, tokenizer);
+    let refuse = |name: &str, problem| Err(Refusal::new(Cause::Unsupported, name, problem).into());
     let is_set = |value: &Value| !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty());
-    if fields.take("tools")?.as_ref().is_some_and(is_set) {
-        return Err(unsupported("tools"));
+    // A client can't act on a call that reaches it as text.
+    if !format.reads_calls() && chat.arguments.get("tools").is_some_and(is_set) {
+        return refuse("tools", format.refusal_of_tools());
     }
-    let messages = fields.messages()?;
-    for (index, message) in messages.iter().enumerate() {
-        if let Some(name) = ["tool_calls", "function_call", "audio"].iter().find(|&name| is_set(&message[name])) {
-            return Err(unsupported(&format!("messages[{index}].{name}")));
-        }
-        if !matches!(message["role"].as_str(), Some("system" | "developer" | "user" | "assistant")) {
-            let name = format!("messages[{index}].role");
-            return Err(ApiError::invalid(&name, "must be system, developer, user or assistant"));
+    for (index, message) in chat.messages.iter().enumerate() {
+        let name = |key: &str| format!("messages[{index}].{key}");
+        let is_call = |call: &Value| call["function"]["name"].is_string();
+        if let Some(key) = ["function_call", "audio"].into_iter().find(|&key| is_set(&message[key])) {
+            return refuse(&name(key), "is not supported");
+        } else if !matches!(message["role"].as_str(), Some("system" | "developer" | "user" | "assistant" | "tool")) {
+            return Err(ApiError::invalid(&name("role"), "must be system, developer, user, assistant or tool"));
+        } else if !format.reads_calls() && (message["role"] == "tool" || is_set(&message["tool_calls"])) {
+            return refuse(
+                &name(if message["role"] == "tool" { "role" } else { "tool_calls" }),
+                format.refusal_of_tools(),
+            );
+        } else if message["tool_calls"].as_array().is_some_and(|calls| !calls.iter().all(is_call)) {
+            return Err(ApiError::invalid(&name("tool_calls"), "must each have a function with a name"));
         }
     }
-    Ok(Framing { arguments: fields.template_arguments()?, ..Framing::default() }.messages(messages))
+    Ok(Prompt::Chat(chat))
 }
 
 fn chat_logprobs(fields: &mut Fields) -> Result<Option<usize>> {

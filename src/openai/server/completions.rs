@@ -14,7 +14,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::budget::Account;
 use super::call::{CompletionRequest, Endpoint};
 use super::error::{ApiError, Result};
-use super::reply::Reply;
+use super::reply::{ChoicesReply, Reply};
+use super::responses::ResponseReply;
 use super::routes::App;
 use super::tenant::Tenant;
 use super::worker::{Submission, Update};
@@ -29,11 +30,28 @@ pub(super) struct Caller {
     pub account: Account,
 }
 
+impl Caller {
+    /// Reads a body on another thread.
+    pub async fn parse<T: Send + 'static>(
+        &self,
+        body: Bytes,
+        read: impl FnOnce(&[u8], &Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let turn = if body.len() > LARGE_BODY { Some(self.tenant.turn_for_large_parse().await) } else { None };
+        let caller = self.clone();
+        let parse = move || {
+            let _turn = turn;
+            caller.account.parsing(|| read(&body, &caller))
+        };
+        self.tenant.off_thread(parse).await
+    }
+}
+
 /// A request that the engine has accepted. Dropping it cancels what is left.
 struct InFlight {
     caller: Caller,
     updates: mpsc::UnboundedReceiver<Result<Update>>,
-    reply: Box<Reply>,
+    reply: Box<dyn Reply>,
 }
 
 pub(super) async fn complete(app: App, caller: Caller, endpoint: Endpoint, body: Bytes) -> Result<Response> {
@@ -47,7 +65,7 @@ pub(super) async fn complete(app: App, caller: Caller, endpoint: Endpoint, body:
             let update = in_flight.updates.recv().await;
             in_flight = in_flight.push(update).await?;
         }
-        in_flight.reply.into_json().map(whole_response)
+        in_flight.reply.take().map(whole_response)
     };
     account.serving(answer).await?
 }
@@ -57,14 +75,18 @@ async fn submit(app: &App, caller: Caller, endpoint: Endpoint, body: Bytes) -> R
     let arrived = Instant::now();
     // The first place is taken before any work, so that a full server refuses at once.
     let mut places = caller.tenant.join_queue()?;
-    let turn = if body.len() > LARGE_BODY { Some(caller.tenant.turn_for_large_parse().await) } else { None };
-    let (shared, sender) = (Arc::clone(&app.shared), caller.clone());
-    let parse = move || {
-        let _turn = turn;
-        sender.account.parsing(|| CompletionRequest::parse(endpoint, &body, &shared, &sender))
+    let shared = Arc::clone(&app.shared);
+    let parsed = caller.parse(body, move |body, caller| CompletionRequest::parse(endpoint, body, &shared, caller));
+    let request = Arc::new(parsed.await.map_err(|error| endpoint.in_its_words(error))?);
+    if request.constraint_bytes > 0 {
+        let (shared, request) = (Arc::clone(&app.shared), Arc::clone(&request));
+        caller.tenant.on_compiler_thread(&app.shared.compilers, move || request.compile(&shared.tokenizer)).await?;
+    }
+    let (shared, asked) = (Arc::clone(&app.shared), Arc::clone(&request));
+    let reply: Box<dyn Reply> = match endpoint {
+        Endpoint::Chat | Endpoint::Completions => Box::new(ChoicesReply::new(shared, asked, &caller.account)?),
+        Endpoint::Responses => Box::new(ResponseReply::new(shared, asked, &caller.account)?),
     };
-    let request = Arc::new(caller.tenant.off_thread(parse).await?);
-    let reply = Box::new(Reply::new(Arc::clone(&app.shared), Arc::clone(&request), &caller.account)?);
     places.grow_to(request.choices())?;
 
     let (streams, Caller { tenant, account }) = (request.stream, caller.clone());
@@ -98,11 +120,11 @@ impl InFlight {
             Err(_) => self.caller.account.serving(self.updates.recv()).await?,
         };
         self = self.push(update).await?;
-        Ok((self.reply.take_events()?, (!self.reply.is_complete()).then_some(self)))
+        Ok((self.reply.take()?, (!self.reply.is_complete()).then_some(self)))
     }
 }
 
-fn whole_response(json: Vec<Bytes>) -> Response {
+pub(super) fn whole_response(json: VecDeque<Bytes>) -> Response {
     let length = json.iter().map(Bytes::len).sum::<usize>().to_string();
     let body = Body::from_stream(stream::iter(json).map(Ok::<_, Infallible>));
     ([(header::CONTENT_TYPE, "application/json"), (header::CONTENT_LENGTH, &length)], body).into_response()
@@ -110,9 +132,10 @@ fn whole_response(json: Vec<Bytes>) -> Response {
 
 fn stream_response(app: App, in_flight: InFlight) -> Response {
     let events = stream::unfold((Some(in_flight), app.shared), async |(in_flight, shared)| {
+        let number = in_flight.as_ref()?.reply.next_event_number();
         let (events, rest) = in_flight?.next_events().await.unwrap_or_else(|error| {
             shared.log.refusal(&error);
-            ([format!("data: {}\n\n", error.body()).into()].into(), None)
+            ([error.event(number).into()].into(), None)
         });
         Some((stream::iter(events), (rest, shared)))
     });

@@ -42,6 +42,16 @@ impl ApiError {
         Self { param: self.param.or_else(|| Some(shortened(param.into()))), ..self }
     }
 
+    /// The same, if its parameter has another name in the request. A place inside the parameter may not carry over.
+    pub fn renamed(self, (ours, theirs): (&str, &str)) -> Self {
+        if self.param.as_ref().and_then(|param| param.split(['[', '.']).next()) != Some(ours) {
+            return self;
+        }
+        let problem = self.param.as_ref().and_then(|param| self.message.strip_prefix(param));
+        let message = problem.map_or_else(|| self.message.clone(), |problem| format!("{theirs}{problem}"));
+        Self { param: Some(theirs.into()), message, ..self }
+    }
+
     /// A 408.
     pub fn timeout(message: &str) -> Self {
         Self::new(StatusCode::REQUEST_TIMEOUT, "timeout", message)
@@ -63,6 +73,17 @@ impl ApiError {
     pub fn body(&self) -> Value {
         let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+
+    /// The last event of a stream that fails. A response's events are numbered, and have a type.
+    pub fn event(&self, number: Option<usize>) -> String {
+        let Some(number) = number else { return format!("data: {}\n\n", self.body()) };
+        // The official client raises an exception only for an event that has an `error`.
+        let event = json!({
+            "type": "error", "sequence_number": number, "code": self.code, "message": self.message, "param": self.param,
+            "error": self.body()["error"],
+        });
+        format!("event: error\ndata: {event}\n\n")
     }
 }
 

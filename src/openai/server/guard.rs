@@ -1,7 +1,7 @@
 //! What every request must pass before it is routed.
 //!
 //! Any web page can make a browser send requests to 127.0.0.1. Three checks keep pages out: a browser marks every POST
-//! with `Origin`; it can't send JSON to another site without a permission that is never given; and a page that points
+//! with `Origin`; it can't send JSON to another site without a permission that only named origins get; and a page that points
 //! its own name at this machine still sends that name as `Host`.
 
 use std::net::IpAddr;
@@ -10,8 +10,8 @@ use axum::http::request::Parts;
 use axum::http::uri::Authority;
 use axum::http::{HeaderName, Method, StatusCode, header};
 
-use super::ServerOptions;
 use super::error::{ApiError, Result};
+use super::{ServerOptions, cors};
 use crate::Error;
 
 pub(super) struct Guard {
@@ -19,6 +19,7 @@ pub(super) struct Guard {
     keys: Vec<blake3::Hash>,
     /// The names that `Host` may have, beside `localhost` and addresses. `None` allows all.
     hosts: Option<Vec<String>>,
+    origins: Vec<String>,
 }
 
 impl Guard {
@@ -33,6 +34,7 @@ impl Guard {
         Ok(Self {
             keys: keys.into_iter().map(|key| blake3::hash(key.as_bytes())).collect(),
             hosts: checks_host.then(|| options.allowed_hosts.clone()),
+            origins: options.allowed_origins.iter().map(|origin| cors::origin(origin)).collect::<crate::Result<_>>()?,
         })
     }
 
@@ -41,11 +43,12 @@ impl Guard {
         self.keys.len().max(1)
     }
 
-    /// The index of the request's tenant, if it may go on. A health check has none.
+    /// The index of the request's tenant, if it may go on. A health check has none, nor has a browser's preflight.
     pub fn admit(&self, request: &Parts) -> Result<Option<usize>> {
         let text = |name: HeaderName| request.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or("");
-        if request.headers.contains_key(header::ORIGIN) {
-            let message = "requests from web pages, which have an Origin header, are refused";
+        if request.headers.contains_key(header::ORIGIN) && !self.allows_origin(request) {
+            let message =
+                "requests from web pages, which have an Origin header, are refused unless --allow-origin names it";
             return Err(ApiError::new(StatusCode::FORBIDDEN, "origin_not_allowed", message));
         }
         // A health check tells nothing, and a load balancer sends it with no key and under any name.
@@ -55,6 +58,9 @@ impl Guard {
         if !self.allows_host(text(header::HOST)) {
             let message = "the Host header must be localhost, an IP address or a name given with --allow-host";
             return Err(ApiError::new(StatusCode::FORBIDDEN, "host_not_allowed", message));
+        }
+        if cors::is_preflight(request) {
+            return Ok(None);
         }
         let Some(tenant) = self.tenant(text(header::AUTHORIZATION)) else {
             let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
@@ -66,6 +72,11 @@ impl Guard {
             return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_media_type", message));
         }
         Ok(Some(tenant))
+    }
+
+    /// Whether a request comes from a web page that may use the server.
+    pub fn allows_origin(&self, request: &Parts) -> bool {
+        request.headers.get(header::ORIGIN).is_some_and(|given| self.origins.iter().any(|origin| origin == given))
     }
 
     fn allows_host(&self, host: &str) -> bool {

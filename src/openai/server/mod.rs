@@ -1,12 +1,15 @@
 //! An OpenAI-compatible server. One thread runs the engine, and one speaks HTTP.
 //!
 //! A request comes through `connections`, `guard` and `upload` to `routes`. `completions` has `call` parse it and the
-//! `worker` compute it, and `reply` writes the answer. All that it holds on the way is charged to the `budget`.
+//! `worker` compute it, and `reply` or `responses` writes the answer. All that it holds on the way is charged to the
+//! `budget`.
 
 mod budget;
 mod call;
+mod choice;
 mod completions;
 mod connections;
+mod cors;
 mod error;
 mod fairness;
 mod footprint;
@@ -15,28 +18,33 @@ mod log;
 mod metrics;
 mod output;
 mod prompts;
+mod receipts;
 mod reply;
+mod responses;
 mod routes;
 mod tenant;
+mod tokens;
 mod upload;
 mod wire;
 mod worker;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use socket2::SockRef;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use self::budget::Budget;
 use self::guard::Guard;
 use self::log::Log;
 use self::metrics::CacheMetrics;
+use self::receipts::ReceiptFile;
 use self::routes::App;
-use self::tenant::{HELPER_THREADS, Tenant};
+use self::tenant::{COMPILER_THREADS, HELPER_THREADS, Tenant};
 use crate::checkpoint::{Checkpoint, digest_of};
 use crate::engine::Engine;
 use crate::model::Control;
@@ -58,6 +66,10 @@ pub struct ServerOptions {
     /// Names that `Host` may have, beside `localhost` and IP addresses. With none, only a server on a loopback
     /// address checks `Host`.
     pub allowed_hosts: Vec<String>,
+    /// The origins, such as `http://localhost:3000`, whose web pages may use the server.
+    pub allowed_origins: Vec<String>,
+    /// A file that each answer's receipt is appended to, before the answer ends.
+    pub receipts: Option<PathBuf>,
     /// The most bytes in a request's body.
     pub max_body: usize,
     /// A key's requests are refused while this many of its choices are running or waiting.
@@ -77,6 +89,8 @@ impl Default for ServerOptions {
         Self {
             api_key: None,
             allowed_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+            receipts: None,
             max_body: 4 << 20,
             max_queue: 1024,
             request_memory: 192 << 20,
@@ -107,6 +121,8 @@ struct Shared {
     guard: Guard,
     tenants: Vec<Arc<Tenant>>,
     budget: Arc<Budget>,
+    compilers: Arc<Semaphore>,
+    receipts: Option<ReceiptFile>,
     log: Log,
     cache_metrics: CacheMetrics,
     checkpoint: Checkpoint,
@@ -154,6 +170,8 @@ impl Server {
             tenants: (0..guard.tenants()).map(|index| Tenant::new(index, options.max_queue).into()).collect(),
             guard,
             budget: Budget::new(options.request_memory).into(),
+            compilers: Semaphore::new(COMPILER_THREADS).into(),
+            receipts: options.receipts.as_deref().map(ReceiptFile::open).transpose()?,
             log: Log::start().map_err(cant_serve)?,
             cache_metrics,
             tokenizer: engine.tokenizer().clone(),
@@ -228,7 +246,7 @@ fn fingerprint(engine: &Engine, identity: &Identity) -> Result<String> {
 /// Returns how many replies were cut off after `stop`.
 fn serve(listener: TcpListener, app: App, stop: impl Future) -> io::Result<usize> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.max_blocking_threads(HELPER_THREADS).enable_all().build()?.block_on(async {
+    runtime.max_blocking_threads(HELPER_THREADS + COMPILER_THREADS).enable_all().build()?.block_on(async {
         SockRef::from(&listener).listen(BACKLOG)?;
         listener.set_nonblocking(true)?;
         let (listener, shared) = (tokio::net::TcpListener::from_std(listener)?, Arc::clone(&app.shared));

@@ -9,13 +9,15 @@ use super::error::{ApiError, Result};
 use super::{Shared, footprint};
 use crate::numerics::digest::Digest;
 use crate::receipt::{Job, Parameters};
-use crate::text::{Offsets, Prompt};
+use crate::text::{AnswerReader, Offsets, Prompt, Tokenizer};
 
 /// A smaller conversation is taken to be all text. A larger one is rendered, to see how much of it is.
 const LARGE_CHAT: usize = 256 << 10;
 
 pub(super) struct TokenizedPrompt {
     pub job: Job,
+    /// Each choice takes its output apart with a copy, if that can be more than text.
+    pub reader: Option<Box<AnswerReader>>,
     pub echo: Option<Echo>,
     /// Where its output starts, if offsets are wanted.
     pub end: Offsets,
@@ -64,22 +66,13 @@ impl Tokenizing<'_> {
 
     fn one(&self, prompt: Prompt) -> Result<TokenizedPrompt> {
         let tokenizer = &self.shared.tokenizer;
-        let mut scratch = self.account.charge_input(0)?;
-        let text_bytes = match &prompt {
-            Prompt::Text(text) => text.len(),
-            Prompt::TokenIds(_) => 0,
-            Prompt::Chat(chat) => {
-                // The template gets copies of the conversation.
-                scratch.grow(3 * self.json_bytes)?;
-                if self.json_bytes > LARGE_CHAT { tokenizer.render(chat)?.len() } else { self.json_bytes }
-            }
-        };
-        scratch.resize(scratch.bytes().max(footprint::of_tokenizing(text_bytes)))?;
-        let job = Job::new(prompt, self.parameters.clone(), tokenizer)?;
+        let _scratch = charge_for_tokenizing(&prompt, self.json_bytes, tokenizer, self.account)?;
+        let job = Job::uncompiled(prompt, self.parameters.clone(), tokenizer)?;
         self.check_fit(job.prompt_token_ids.len())?;
         let echo = (self.echo || self.offsets).then(|| self.echo_of(&job)).transpose()?;
         let end = echo.as_ref().map(|echo| Offsets::after(&echo.text)).unwrap_or_default();
-        Ok(TokenizedPrompt { job, echo: echo.filter(|_| self.echo), end })
+        let reader = job.answer_reader(tokenizer)?.map(Box::new);
+        Ok(TokenizedPrompt { job, reader, echo: echo.filter(|_| self.echo), end })
     }
 
     /// As the protocol says, a stated `max_tokens` must fit in the context. A default is cut to it.
@@ -97,17 +90,34 @@ impl Tokenizing<'_> {
 
     fn echo_of(&self, job: &Job) -> Result<Echo> {
         let (tokenizer, with_offsets) = (&self.shared.tokenizer, self.echo && self.offsets);
-        if let Prompt::Text(text) = &job.prompt {
-            let offsets = if with_offsets { tokenizer.offsets(text)? } else { Vec::new() };
-            return Ok(Echo { text: text.clone(), offsets });
-        }
-        let (mut bytes, mut offsets, mut counted) = (Vec::new(), Vec::new(), Offsets::default());
-        for token in job.prompt_token_ids.iter().map(|&id| tokenizer.token_bytes(id)) {
-            offsets.extend(with_offsets.then(|| counted.push(&token)));
-            bytes.extend(token);
-        }
-        Ok(Echo { text: String::from_utf8_lossy(&bytes).into_owned(), offsets })
+        let mut counted = Offsets::default();
+        let offsets = match &job.prompt {
+            _ if !with_offsets => Vec::new(),
+            Prompt::Text(text) => tokenizer.offsets(text)?,
+            _ => job.prompt_token_ids.iter().map(|&id| counted.push(&tokenizer.token_bytes(id))).collect(),
+        };
+        Ok(Echo { text: tokenizer.echo(&job.prompt).unwrap_or_default(), offsets })
     }
+}
+
+/// Charges for the memory that it takes to tokenize a prompt, whose request's JSON takes `json_bytes`.
+pub(super) fn charge_for_tokenizing(
+    prompt: &Prompt,
+    json_bytes: usize,
+    tokenizer: &Tokenizer,
+    account: &Account,
+) -> Result<Charge> {
+    let mut scratch = account.charge_input(0)?;
+    let text_bytes = match prompt {
+        Prompt::Text(text) => text.len(),
+        Prompt::TokenIds(_) => 0,
+        Prompt::Chat(chat) => {
+            // The template gets copies of the conversation.
+            scratch.grow(3 * json_bytes)?;
+            if json_bytes > LARGE_CHAT { tokenizer.render(chat)?.len() } else { json_bytes }
+        }
+    };
+    scratch.resize(scratch.bytes().max(footprint::of_tokenizing(text_bytes))).map(|()| scratch)
 }
 
 impl TokenizedPrompt {

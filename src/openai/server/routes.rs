@@ -16,8 +16,23 @@ use super::budget::Account;
 use super::call::Endpoint;
 use super::completions::{Caller, complete};
 use super::error::{ApiError, Result};
+use super::responses::NEEDS_STATE;
 use super::worker::{Acceptance, Submission};
-use super::{Shared, upload};
+use super::{Shared, cors, tokens, upload};
+
+/// OpenAI's endpoints for what it stores.
+const STORED: [&str; 10] = [
+    "assistants",
+    "batches",
+    "chat/completions/",
+    "containers",
+    "conversations",
+    "files",
+    "responses/",
+    "threads",
+    "uploads",
+    "vector_stores",
+];
 
 #[derive(Clone)]
 pub(super) struct App {
@@ -29,18 +44,25 @@ pub(super) struct App {
 /// Each request must have its connection's [`Account`] as an extension.
 pub(super) fn router(app: App) -> Router {
     let completions = |endpoint| post(move |State(app), Extension(caller), body| complete(app, caller, endpoint, body));
-    let refuse = |status, code, problem| {
-        move |uri: Uri| async move { ApiError::new(status, code, format!("{} {problem}", uri.path())) }
+    let tokens = |handler: tokens::Handler| {
+        post(move |State(app): State<App>, Extension(caller), body| tokens::answer(app.shared, caller, handler, body))
+    };
+    let wrong_method = async |uri: Uri| {
+        ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", format!("{} takes another method", uri.path()))
     };
     Router::new()
         .route("/v1/chat/completions", completions(Endpoint::Chat))
         .route("/v1/completions", completions(Endpoint::Completions))
+        .route("/v1/responses", completions(Endpoint::Responses))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
+        .route("/tokenize", tokens(tokens::tokenize))
+        .route("/detokenize", tokens(tokens::detokenize))
+        .route("/tokenizer_info", get(tokenizer_info))
         .route("/health", get(async || Json(json!({"status": "ok"}))))
         .route("/metrics", get(metrics))
-        .fallback(refuse(StatusCode::NOT_FOUND, "unknown_url", "is not an endpoint; the base URL ends in /v1"))
-        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", "takes another method"))
+        .fallback(unknown_url)
+        .method_not_allowed_fallback(wrong_method)
         // `upload` has the limit.
         .layer(DefaultBodyLimit::disable())
         .layer(middleware::from_fn_with_state(app.clone(), guarded))
@@ -69,13 +91,36 @@ async fn guarded(
         upload::discard(body);
         admitted.map(|_| Body::empty())
     };
-    let response = match body {
+    let permission = shared.guard.allows_origin(&parts).then(|| cors::permission(&parts));
+    let mut response = match body {
+        Ok(_) if cors::is_preflight(&parts) => StatusCode::NO_CONTENT.into_response(),
         Ok(body) => next.run(Request::from_parts(parts, body)).await,
         Err(error) => error.into_response(),
     };
+    response.headers_mut().extend(permission.unwrap_or_default());
     tenants.iter().for_each(|tenant| tenant.metrics.count_response(response.status()));
     response.extensions().get().into_iter().for_each(|error| shared.log.refusal(error));
     response
+}
+
+async fn unknown_url(uri: Uri) -> ApiError {
+    let is_stored =
+        |name: &str| STORED.iter().any(|stored| name.starts_with(stored)) && name != "responses/input_tokens";
+    let problem = match uri.path().strip_prefix("/v1/") {
+        None => "is not an endpoint; the base URL ends in /v1",
+        Some(name) if is_stored(name) => NEEDS_STATE,
+        Some(_) => {
+            "is not supported; this server has /v1/chat/completions, /v1/completions, /v1/responses, /v1/models, \
+             /tokenize, /detokenize and /tokenizer_info"
+        }
+    };
+    ApiError::new(StatusCode::NOT_FOUND, "unknown_url", format!("{:.200} {problem}", uri.path()))
+}
+
+async fn tokenizer_info(State(app): State<App>) -> Json<Value> {
+    let mut info = app.shared.tokenizer.settings();
+    info.insert("model_max_length".into(), app.shared.checkpoint.config().context.into());
+    Json(info.into())
 }
 
 async fn metrics(State(app): State<App>, Extension(caller): Extension<Caller>) -> impl IntoResponse {

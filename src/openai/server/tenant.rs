@@ -11,6 +11,8 @@ use super::metrics::TenantMetrics;
 
 /// Threads that parse requests and write large replies. One tenant may use all but one.
 pub(super) const HELPER_THREADS: usize = 4;
+/// Further threads that compile schemas, so that no other work waits for that. One tenant may use all but one.
+pub(super) const COMPILER_THREADS: usize = 4;
 
 /// The clients that use one API key, or all the clients of a server that has none.
 pub(super) struct Tenant {
@@ -20,13 +22,15 @@ pub(super) struct Tenant {
     /// Its choices that are running or waiting.
     queued: AtomicUsize,
     threads: Arc<Semaphore>,
+    compilers: Arc<Semaphore>,
     large_parse: Arc<Semaphore>,
 }
 
 impl Tenant {
     pub fn new(index: usize, max_queue: usize) -> Self {
         let (threads, large_parse) = (Semaphore::new(HELPER_THREADS - 1).into(), Semaphore::new(1).into());
-        Self { index, metrics: TenantMetrics::new(), max_queue, queued: 0.into(), threads, large_parse }
+        let compilers = Semaphore::new(COMPILER_THREADS - 1).into();
+        Self { index, metrics: TenantMetrics::new(), max_queue, queued: 0.into(), threads, compilers, large_parse }
     }
 
     /// See [`Request::cache_scope`](crate::engine::Request::cache_scope).
@@ -47,10 +51,25 @@ impl Tenant {
 
     /// Runs work that grows with a request's size, which would hold up every stream if the HTTP thread did it.
     pub async fn off_thread<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-        let permit = acquire(&self.threads).await;
-        let done = tokio::task::spawn_blocking(move || (work(), permit).0);
-        done.await.map_err(|_| ApiError::internal("the request could not be processed"))?
+        run_holding(acquire(&self.threads).await, work).await
     }
+
+    /// Compiles a schema. `all` has a permit for each of the server's [`COMPILER_THREADS`].
+    pub async fn on_compiler_thread(
+        &self,
+        all: &Arc<Semaphore>,
+        work: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        run_holding((acquire(&self.compilers).await, acquire(all).await), work).await
+    }
+}
+
+async fn run_holding<T: Send + 'static>(
+    permit: impl Send + 'static,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let done = tokio::task::spawn_blocking(move || (work(), permit).0);
+    done.await.map_err(|_| ApiError::internal("the request could not be processed"))?
 }
 
 async fn acquire(semaphore: &Arc<Semaphore>) -> OwnedSemaphorePermit {

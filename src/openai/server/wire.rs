@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
+use serde_json::{Value, json};
 
 use crate::ops::Outcome;
-use crate::receipt::Receipt;
-use crate::text::Tokenizer;
+use crate::receipt::{PromptLogprobs, Receipt};
+use crate::text::{Answer, Tokenizer, ToolCall};
 
 /// The fields that start a response, and each chunk of a stream.
 #[derive(Serialize)]
@@ -30,6 +31,8 @@ pub(super) struct Choice<'a> {
     #[serde(flatten)]
     pub content: Content<'a>,
     pub logprobs: Option<Logprobs<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_logprobs: Option<PromptLogprobs<'a>>,
     pub finish_reason: Option<&'a str>,
     /// Its own, if it isn't the response's.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -52,21 +55,60 @@ pub(super) enum Content<'a> {
 #[derive(Serialize)]
 pub(super) struct Message<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub role: Option<&'a str>,
-    pub content: &'a str,
-    pub refusal: (),
+    role: Option<&'a str>,
+    content: Option<&'a str>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    reasoning_content: &'a str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Value>,
+    refusal: (),
+}
+
+impl<'a> Message<'a> {
+    /// A piece of a stream has the count of the calls before it.
+    pub fn new(answer: &'a Answer, is_first: bool, earlier_calls: Option<usize>) -> Self {
+        let call = |(index, call): (usize, &ToolCall)| {
+            let mut call = call.to_json();
+            earlier_calls.into_iter().for_each(|earlier| call["index"] = (earlier + index).into());
+            call
+        };
+        Self {
+            role: is_first.then_some("assistant"),
+            content: answer.content_or_null(),
+            reasoning_content: &answer.reasoning,
+            tool_calls: answer.tool_calls.iter().enumerate().map(call).collect(),
+            refusal: (),
+        }
+    }
 }
 
 #[derive(Serialize)]
 pub(super) struct Usage {
-    pub prompt_tokens: usize,
-    pub completion_tokens: usize,
-    pub total_tokens: usize,
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    completion_tokens_details: Option<Value>,
+}
+
+impl Usage {
+    pub fn new(prompt_tokens: usize, completion_tokens: usize, reasoning_tokens: usize) -> Self {
+        let completion_tokens_details = (reasoning_tokens > 0).then(|| json!({"reasoning_tokens": reasoning_tokens}));
+        Self {
+            prompt_tokens,
+            completion_tokens,
+            total_tokens: prompt_tokens + completion_tokens,
+            completion_tokens_details,
+        }
+    }
 }
 
 pub(super) struct Logprobs<'a> {
     pub tokenizer: &'a Tokenizer,
-    pub scores: &'a [Outcome],
+    /// Those of an echoed prompt, and those of the output.
+    pub scores: [&'a [Outcome]; 2],
+    /// How many of the likeliest tokens to list.
+    pub top: usize,
     pub form: Form,
 }
 
@@ -89,7 +131,7 @@ struct ChatToken {
 
 impl Serialize for Logprobs<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (scores, mut object) = (self.scores.iter(), serializer.serialize_struct("Logprobs", 4)?);
+        let (scores, mut object) = (self.scores.into_iter().flatten(), serializer.serialize_struct("Logprobs", 4)?);
         match &self.form {
             Form::Chat => {
                 object.serialize_field("content", &List(scores.map(|score| self.chat_token(score))))?;
@@ -119,25 +161,26 @@ impl Logprobs<'_> {
             let bytes = self.tokenizer.token_bytes(token);
             ChatToken { token: spelling(&bytes), logprob, bytes, top_logprobs: None }
         };
-        let top_logprobs = Some(score.top_logprobs.iter().map(plain).collect());
+        let top_logprobs = Some(score.top_logprobs.iter().take(self.top).map(plain).collect());
         ChatToken { top_logprobs, ..plain(&(score.token, score.logprob)) }
     }
 
     /// The token itself is always listed. Of two that are spelt alike, the later, likelier one stays.
     fn likeliest(&self, score: &Outcome) -> BTreeMap<String, f32> {
-        let listed = [(score.token, score.logprob)].into_iter().chain(score.top_logprobs.iter().rev().copied());
+        let listed =
+            [(score.token, score.logprob)].into_iter().chain(score.top_logprobs.iter().take(self.top).rev().copied());
         listed.map(|(token, logprob)| (self.spell(token), logprob)).collect()
     }
 }
 
 /// A token's text. One that holds part of a character is spelt like `bytes:\xe2\x80`, so that no two look the same.
-fn spelling(bytes: &[u8]) -> String {
+pub(super) fn spelling(bytes: &[u8]) -> String {
     let escaped = |_| bytes.iter().fold("bytes:".into(), |text: String, byte| text + &format!("\\x{byte:02x}"));
     str::from_utf8(bytes).map_or_else(escaped, String::from)
 }
 
 /// A JSON list whose items are made one at a time.
-struct List<I>(I);
+pub(super) struct List<I>(pub I);
 
 impl<I: Iterator<Item: Serialize> + Clone> Serialize for List<I> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

@@ -44,6 +44,13 @@ pub(super) struct Update {
     pub charge: Charge,
 }
 
+impl Update {
+    /// Whether the choice is complete with it.
+    pub fn ends(&self) -> bool {
+        matches!(self.events.last(), Some(Event::Finished { .. }))
+    }
+}
+
 /// A submission with choices that haven't ended. Each of those is unstarted, suspended or in the engine.
 struct Active {
     submission: Submission,
@@ -117,7 +124,7 @@ impl Worker<'_> {
             self.engine.submit(request.engine_request(index)).map(|id| _ = self.engine.cancel(id))
         });
         if let Err(error) = checked {
-            let error = ApiError::from(error).about(request.endpoint.prompt_name());
+            let error = request.in_its_words(ApiError::from(error).about(request.endpoint.prompt_name()));
             drop(submission);
             _ = acceptance.send(Err(error));
             return;
@@ -237,7 +244,8 @@ impl Worker<'_> {
         } else {
             let (Submission { request: asked, account, .. }, index) = (&active.submission, active.started);
             let engine_request = asked.engine_request(index);
-            let charge = account.charge(asked.parameter_bytes + engine_request.prompt.len() * BYTES_PER_TOKEN)?;
+            let bytes = asked.parameter_bytes + asked.constraint_bytes + engine_request.prompt.len() * BYTES_PER_TOKEN;
+            let charge = account.charge(bytes)?;
             active.started += 1;
             (self.engine.submit(engine_request)?, Choice { request, index, has_token: false, charge })
         };

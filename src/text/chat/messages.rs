@@ -7,7 +7,7 @@ use crate::{Error, Result};
 pub(super) type Message = Map<String, Value>;
 
 /// The names that an assistant's reasoning goes by. The first that a message has counts.
-pub(super) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 /// Checks the messages, and prepares them for the template with this source.
 pub(super) fn normalise(messages: &[Value], template: &str) -> Result<Vec<Message>> {

@@ -28,6 +28,16 @@ pub(crate) trait ChatFormat: Send + Sync {
 
     /// The hash of everything but the conversation that the text depends on.
     fn digest(&self) -> Digest;
+
+    /// The template that a conversation gets, which tells how its model answers.
+    fn source(&self, _chat: &Chat) -> Option<&str> {
+        None
+    }
+
+    /// The special tokens that it is given, by name.
+    fn special_tokens(&self) -> Option<&BTreeMap<String, String>> {
+        None
+    }
 }
 
 /// A model's chat templates.
@@ -135,6 +145,14 @@ impl ChatFormat for ChatTemplates {
     fn digest(&self) -> Digest {
         let templates: BTreeMap<_, _> = self.by_name.iter().map(|(name, template)| (name, template.source())).collect();
         checkpoint::digest_of(&json!({"templates": templates, "special_tokens": self.special_tokens}).to_string())
+    }
+
+    fn source(&self, chat: &Chat) -> Option<&str> {
+        self.choose(chat).ok().map(Template::source)
+    }
+
+    fn special_tokens(&self) -> Option<&BTreeMap<String, String>> {
+        Some(&self.special_tokens)
     }
 }
 

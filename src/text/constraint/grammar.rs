@@ -88,7 +88,7 @@ pub(super) fn of_schema(schema: &Value) -> Result<String> {
 }
 
 /// A Lark string.
-pub(super) fn literal(text: &str) -> String {
+pub(in crate::text) fn literal(text: &str) -> String {
     json!(text).to_string().replace('\x7f', r"\u007f")
 }
 

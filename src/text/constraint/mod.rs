@@ -10,6 +10,7 @@ use std::fmt::{self, Display};
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub(crate) use follower::Follower;
+pub(super) use grammar::literal;
 pub use reasoning::Reasoning;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::{Map, Value, json};
