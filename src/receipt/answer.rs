@@ -57,7 +57,7 @@ impl Parameters {
         let steering = Steering::of(chat, ids, self.structured_outputs.as_ref(), tokenizer)?;
         let add = |list: &mut Vec<u32>, token: Option<u32>| list.extend(token.filter(|token| !list.contains(token)));
         add(&mut self.stop_token_ids, steering.stop_token);
-        add(&mut self.suppress_tokens, steering.suppressed_token);
+        steering.suppressed_tokens.into_iter().for_each(|token| add(&mut self.suppress_tokens, Some(token)));
         self.structured_outputs = steering.constraint;
         Ok(())
     }

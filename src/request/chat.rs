@@ -7,9 +7,10 @@ use crate::text::answer::AnswerFormat;
 use crate::text::{Chat, Tokenizer};
 
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+const VERBOSITIES: [&str; 3] = ["low", "medium", "high"];
 
 impl Fields {
-    /// Takes `tool_choice`, `parallel_tool_calls` and `reasoning_effort`, and adds them to a template's arguments.
+    /// Takes `tool_choice`, `parallel_tool_calls`, `reasoning_effort` and `verbosity`, and adds them to a template's arguments.
     pub fn add_answer_arguments(
         &mut self,
         arguments: &mut TemplateArguments,
@@ -23,13 +24,23 @@ impl Fields {
         if self.take("parallel_tool_calls")? == Some(false) && has_tools {
             arguments.insert("parallel_tool_calls".into(), false.into());
         }
-        let Some(effort) = self.take::<String>("reasoning_effort")? else { return Ok(()) };
-        if !EFFORTS.contains(&effort.as_str()) {
-            let problem = format_args!("must be one of {}", EFFORTS.join(", "));
-            return Err(Refusal::new(Cause::Value, "reasoning_effort", problem));
+        let (effort, verbosity) = (self.word("reasoning_effort", &EFFORTS)?, self.word("verbosity", &VERBOSITIES)?);
+        if effort.is_none() && verbosity.is_none() {
+            return Ok(());
         }
         let format = AnswerFormat::of(&Chat { arguments: arguments.clone(), ..Chat::new(Vec::new()) }, tokenizer);
-        Ok(format.set_effort(&effort, arguments)?)
+        // The Agents SDK sends it unasked, so a model that has no such hint must still answer.
+        arguments.extend(verbosity.filter(|_| format.has_verbosity).map(|word| ("verbosity".into(), word.into())));
+        Ok(effort.iter().try_for_each(|effort| format.set_effort(effort, arguments))?)
+    }
+
+    fn word(&mut self, name: &str, known: &[&str]) -> Result<Option<String>, Refusal> {
+        match self.take::<String>(name)? {
+            Some(word) if !known.contains(&word.as_str()) => {
+                Err(Refusal::new(Cause::Value, name, format_args!("must be one of {}", known.join(", "))))
+            }
+            word => Ok(word),
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use crate::receipt::{Form, PARAMETERS, TRANSFORMERS_ONLY};
 pub const PROMPT_KEYS: [&str; 3] = ["prompt", "messages", "token_ids"];
 
 /// The other keys that are read, beside the sampling parameters. Those without a form hold text.
-const REQUEST_KEYS: [(&str, Option<Form>); 11] = [
+const REQUEST_KEYS: [(&str, Option<Form>); 12] = [
     ("add_generation_prompt", Some(Form::Switch)),
     ("chat_template_kwargs", Some(Form::Json)),
     ("continue_final_message", Some(Form::Switch)),
@@ -22,6 +22,7 @@ const REQUEST_KEYS: [(&str, Option<Form>); 11] = [
     ("system", None),
     ("tool_choice", None),
     ("tools", Some(Form::Json)),
+    ("verbosity", None),
 ];
 
 /// What other engines and their clients call our parameters.

@@ -23,8 +23,8 @@ Call these like <tool_call>{"name": NAME, "arguments": OBJECT}</tool_call>: {{ t
 {{ message.reasoning_content }}{{ message.content }}
 {%- for call in message.tool_calls %}<tool_call>{{ call.id }} {{ call.function.name }} {{ call.function.arguments }}</tool_call>{% endfor %}<|im_end|>
 {% endfor %}<|im_start|>assistant
-{% if messages[-1].role == "tool" or enable_thinking is false %}<|answer|>
-{%- elif tools %}<|plan|>
+{% if messages[-1].role == "tool" or (enable_thinking is false and not tools) %}<|answer|>
+{%- elif tools %}{{ "<|act|>" if enable_thinking is false else "<|plan|>" }}
 {%- else %}{{ "<think>\n" }}{% endif %}"""
 
 TEXT = ["It is 21 degrees", " in Paris."]
@@ -35,12 +35,20 @@ ROME_CALL = ["\n<tool", '_call>\n{"name": "get_weather", ', '"arguments": {"city
 PLAN, THOUGHT = "I need the weather.", "I know this one."
 RUNS = [
     ["<|plan|>", "<think>", f"\n{PLAN}\n", "</think>", "\n\n", *PARIS_CALL, *ROME_CALL, END],
+    ["<|act|>", PARIS_CALL[0]],
     ["</tool_call>", END],
     *(["<|answer|>", *answer, END] for answer in (TEXT, TYPED, RESULT_CALL)),
     *(["<think>\n", THOUGHT, "\n</think>\n\n", answer[0]] for answer in (TEXT, TYPED, RESULT_CALL)),
 ]
 # The template writes these, so they must be tokens in a prompt too.
-ADDED = {"<|plan|>": True, "<|answer|>": True, "<think>": False, "<think>\n": False, "<tool_call>": False}
+ADDED = {
+    "<|plan|>": True,
+    "<|act|>": True,
+    "<|answer|>": True,
+    "<think>": False,
+    "<think>\n": False,
+    "<tool_call>": False,
+}
 WIDTH = 64
 
 

@@ -108,7 +108,9 @@ def test_a_limit_on_calls_holds_after_the_reasoning(client, limit, expected):
 
 def test_a_required_call_comes_at_once_from_a_model_that_would_have_answered(client):
     result = {"name": "final_result", "parameters": Weather.model_json_schema()}
-    request = CHAT | {"tools": [*CHAT["tools"], {"type": "function", "function": result}], "reasoning_effort": "none"}
+    request = CHAT | {"tools": [*CHAT["tools"], {"type": "function", "function": result}]}
+    call = {"id": "1", "type": "function", "function": {"name": "get_weather", "arguments": "{}"}}
+    request["messages"] = [QUESTION, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "21"}]
     assert chat(client, **request).message.content == ANSWER
     allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "final_result"}}]}
     for choice in ("required", {"type": "allowed_tools", "allowed_tools": allowed}):
@@ -204,7 +206,7 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,"}
             "text.format",
             "uniqueItems",
         ),
-        ({"text": {"verbosity": "low"}}, "text.verbosity", "not supported"),
+        ({"text": {"verbosity": "terse"}}, "text.verbosity", "one of"),
         ({"reasoning": {"effort": "great"}}, "reasoning.effort", "one of"),
         ({"max_output_tokens": 0}, "max_output_tokens", "at least 1"),
         ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),

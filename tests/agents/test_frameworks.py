@@ -68,20 +68,18 @@ def test_litellm():
     assert Weather.model_validate_json(typed.content) == EXPECTED
 
 
-@pytest.mark.parametrize("streamed", [False, True])
-def test_the_agents_sdk(streamed):
+def test_the_agents_sdk():
     from agents import Agent, Runner, function_tool
 
     agent = Agent(name="Forecaster", instructions="Be brief.", tools=[function_tool(get_weather)], output_type=Weather)
 
     async def run():
-        if not streamed:
-            return await Runner.run(agent, QUESTION)
-        result = Runner.run_streamed(agent, QUESTION)
-        assert [event async for event in result.stream_events()]
-        return result
+        whole, streamed = await Runner.run(agent, QUESTION), Runner.run_streamed(agent, QUESTION)
+        events = [event async for event in streamed.stream_events()]
+        assert sum(getattr(event, "name", "") == "tool_output" for event in events) == len(RESULTS)
+        assert whole.final_output == streamed.final_output == EXPECTED
 
-    assert asyncio.run(run()).final_output == EXPECTED
+    asyncio.run(run())
 
 
 @pytest.mark.parametrize("provider", ["openai-responses", "openai-chat"])

@@ -6,7 +6,8 @@ use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use samebits::checkpoint::Checkpoint;
 use samebits::receipt::{Job, Settings};
-use samebits::text::{Answer, Chat, Prompt, Tokenizer};
+use samebits::request::Fields;
+use samebits::text::{Answer, Chat, Framing, Prompt, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::support::edited_model;
@@ -65,7 +66,7 @@ fn tokenizer(signs: &str, pieces: &[&str], are_special: bool) -> Tokenizer {
         }
         *bytes = file.to_string().into();
     });
-    fs::write(model.path().join("chat_template.jinja"), format!("{{# tools {signs} #}}Go:")).unwrap();
+    fs::write(model.path().join("chat_template.jinja"), format!("Go:{{# tools {signs} #}}")).unwrap();
     Tokenizer::load(&Checkpoint::open(model.path().to_str().unwrap()).unwrap()).unwrap()
 }
 
@@ -124,4 +125,26 @@ fn an_output_gives_the_same_answer_however_its_tokens_cut_it() {
             }
         }
     }
+}
+
+#[test]
+fn an_effort_becomes_what_the_template_has_for_it() {
+    let job = |template: &str, effort: &str| -> Result<Value, samebits::Error> {
+        let tokenizer = tokenizer(template, &["<think>"], false);
+        let mut fields = Fields::parse(json!({"prompt": "Hi", "reasoning_effort": effort}).to_string().as_bytes())?;
+        let prompt = fields.prompt(&Framing::default(), &tokenizer)?;
+        let Job { prompt: Prompt::Chat(chat), parameters, .. } =
+            Job::new(prompt, Settings::default().with_neutral_values(), &tokenizer)?
+        else {
+            panic!("the model has a template")
+        };
+        Ok(json!([chat.arguments, parameters.suppress_tokens]))
+    };
+    assert_eq!(job("reasoning_effort", "low"), Ok(json!([{"reasoning_effort": "low"}, []])));
+    assert_eq!(job("<think> enable_thinking", "none"), Ok(json!([{"enable_thinking": false}, []])));
+    assert_eq!(job("<think> enable_thinking", "high"), Ok(json!([{"enable_thinking": true}, []])));
+    assert_eq!(job("<think>", "none"), Ok(json!([{"reasoning_effort": "none"}, [259]])));
+    assert_eq!(job("", "none"), Ok(json!([{}, []])));
+    assert!(job("<think>", "low").unwrap_err().to_string().contains("has no reasoning_effort"));
+    assert!(job("#}<think>{#", "none").unwrap_err().to_string().contains("always begins its reasoning"));
 }

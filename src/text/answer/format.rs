@@ -138,6 +138,8 @@ pub(crate) struct AnswerFormat {
     pub(super) shows_calls: bool,
     /// Whether it has its tools under the name `xml_tools`, as SmolLM3's does.
     pub(super) has_xml_tools: bool,
+    /// Whether it reads `verbosity`.
+    pub has_verbosity: bool,
     has_effort: bool,
     has_thinking_switch: bool,
 }
@@ -168,6 +170,7 @@ impl AnswerFormat {
             shows_tools: has("tools"),
             shows_calls: has("tool_calls"),
             has_xml_tools: has("xml_tools"),
+            has_verbosity: has("verbosity"),
             has_effort: has("reasoning_effort"),
             has_thinking_switch: has("enable_thinking"),
         }
@@ -198,14 +201,19 @@ impl AnswerFormat {
         }
     }
 
+    /// Whether a request's `reasoning_effort` is `none`, and its template can't turn reasoning off.
+    pub(super) fn must_prevent_reasoning(&self, chat: &Chat) -> bool {
+        let is_unwanted = chat.arguments.get("reasoning_effort").is_some_and(|effort| effort == "none");
+        is_unwanted && !self.has_effort && !self.has_thinking_switch
+    }
+
     /// Sets the template's variables for a `reasoning_effort`. One that has only a switch reasons unless it is `none`.
     pub fn set_effort(&self, effort: &str, arguments: &mut Map<String, Value>) -> Result<()> {
-        let reasons = self.reasoning.is_some() || self.syntax == Some(Syntax::Harmony);
-        if !self.has_effort && !self.has_thinking_switch && (reasons || effort != "none") {
+        if !self.has_effort && !self.has_thinking_switch && effort != "none" {
             let problem = "can't be applied: this model's chat template has no reasoning_effort or enable_thinking";
             return Err(Error::Parameter { name: "reasoning_effort", problem: problem.into() });
         }
-        if self.has_effort {
+        if self.has_effort || (self.reasoning.is_some() && !self.has_thinking_switch) {
             arguments.insert("reasoning_effort".into(), effort.into());
         }
         if self.has_thinking_switch {

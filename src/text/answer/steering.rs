@@ -13,8 +13,8 @@ pub(crate) struct Steering {
     pub constraint: Option<Constraint>,
     /// The token after the last call, if it isn't one of the model's end tokens.
     pub stop_token: Option<u32>,
-    /// The token that would begin a call, if none may be made.
-    pub suppressed_token: Option<u32>,
+    /// The tokens that would begin a call or reasoning, if that is unwanted.
+    pub suppressed_tokens: Vec<u32>,
 }
 
 impl Steering {
@@ -26,7 +26,15 @@ impl Steering {
         if let (Some(syntax), Some(tools)) = (format.syntax, &tools) {
             let token = |marker: Option<&str>| tokenizer.token_id(marker?);
             steering.stop_token = token(syntax.waiting_token()).filter(|token| !tokenizer.end_tokens().contains(token));
-            steering.suppressed_token = token(syntax.opener()).filter(|_| tools.callable.is_empty() && asked.is_none());
+            let unwanted = token(syntax.opener()).filter(|_| tools.callable.is_empty() && asked.is_none());
+            steering.suppressed_tokens.extend(unwanted);
+        }
+        match format.reasoning.filter(|_| format.must_prevent_reasoning(chat)) {
+            Some(_) if opening == Opening::Reasoning => {
+                let problem = "can't be none: this model's chat template always begins its reasoning".into();
+                return Err(Error::Parameter { name: "reasoning_effort", problem });
+            }
+            markers => steering.suppressed_tokens.extend(markers.and_then(|(start, _)| tokenizer.token_id(start))),
         }
         let is_whole =
             |asked: &Constraint| matches!(asked.form(), ConstraintForm::Grammar(text) if text.starts_with(HEADING));

@@ -12,6 +12,7 @@ pub const NAMES: &[(&str, &str)] = &[
     ("max_tokens", "max_output_tokens"),
     ("reasoning_effort", "reasoning.effort"),
     ("response_format", "text.format"),
+    ("verbosity", "text.verbosity"),
 ];
 
 /// Rewrites the fields, and returns those that the response repeats.
@@ -37,12 +38,13 @@ pub fn into_chat(fields: &mut Fields) -> Result<Map<String, Value>> {
         &["effort", "summary", "generate_summary"],
         &[("context", "auto"), ("mode", "standard")],
     )?;
-    let text = members(fields, "text", &["format"], &[("verbosity", "medium")])?;
+    let text = members(fields, "text", &["format", "verbosity"], &[])?;
     let format = text.get("format").cloned().unwrap_or(json!({"type": "text"}));
     let renamed = [
         ("max_tokens", limit.as_ref()),
         ("reasoning_effort", reasoning.get("effort")),
         ("response_format", text.get("format")),
+        ("verbosity", text.get("verbosity")),
     ];
     renamed.into_iter().for_each(|(name, value)| value.into_iter().for_each(|value| fields.put(name, value)));
 
