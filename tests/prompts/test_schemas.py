@@ -66,11 +66,13 @@ def test_every_finished_output_validates():
     common = {"prompt": "Hi", "temperature": 1, "max_tokens": 250, "logit_bias": {ord('"'): 3, ord("}"): 2}}
     lines = [json.dumps({**common, "seed": seed, "guided_json": one}) for seed, one in enumerate(schemas)]
     command = [os.environ["SAMEBITS"], "generate", "--model", "random:tiny", "--prompts", "-", "--json"]
-    printed = subprocess.run(command, input="\n".join(lines).encode(), stdout=subprocess.PIPE).stdout
+    printed = subprocess.run(command, input="\n".join(lines).encode(), stdout=subprocess.PIPE, check=False).stdout
     receipts = [json.loads(line) for line in printed.splitlines()]
     assert [receipt.get("error") for receipt in receipts] == [None] * COUNT
 
-    finished = [(one, receipt) for one, receipt in zip(schemas, receipts) if receipt["finish_reason"] == "stop"]
+    finished = [
+        (one, receipt) for one, receipt in zip(schemas, receipts, strict=True) if receipt["finish_reason"] == "stop"
+    ]
     assert len(finished) > COUNT * 0.8
     for one, receipt in finished:
         jsonschema.validate(json.loads(receipt["text"]), one, format_checker=jsonschema.FormatChecker())
