@@ -7,6 +7,7 @@
 //! - [`Device`] and [`device::slices`] are the kernels on their own.
 //! - `engine` runs a `checkpoint` with continuous batching, and `receipt` records and verifies its results.
 //! - `audit` tests an engine or any OpenAI-compatible server for determinism, and `openai` serves one.
+//! - `check` compares answers with a snapshot of earlier ones.
 //!
 //! ```
 //! use samebits::device::slices;
@@ -68,6 +69,9 @@ pub mod openai;
 pub mod audit;
 #[cfg(feature = "engine")]
 pub mod bench;
+
+#[cfg(feature = "html")]
+pub mod check;
 
 pub use device::{Device, DeviceOptions, Isa, Target, Targets};
 pub use error::{Error, Result};

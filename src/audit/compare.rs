@@ -141,6 +141,7 @@ impl Comparison {
             outputs.len() - 1
         });
         outputs[output].count += 1;
+        group.audited.diverged_runs = group.audited.diverged_runs.map(|runs| runs + usize::from(diverged));
         group.digests.extend(run.digest);
 
         let batch = self.batches.entry(batch_size).or_insert(BatchTally { batch_size, ..BatchTally::default() });
@@ -196,6 +197,7 @@ impl Comparison {
             requests: self.requests.into_iter().map(|group| group.audited).collect(),
             failures: self.failures.into(),
             neighbour_failures: Vec::new(),
+            long_context: None,
         }
     }
 }
@@ -243,10 +245,9 @@ mod tests {
         let mut conditions = RunConditions::default();
         conditions.note(LOAD, [4]);
         for runs in requests {
-            let (name, parameters, outputs) = Default::default();
             let prompt = crate::text::Prompt::TokenIds(Vec::new());
             let request =
-                comparison.add_request(AuditedRequest { name, prompt, prompt_tokens: None, parameters, outputs });
+                comparison.add_request(AuditedRequest::new(String::new(), prompt, None, Default::default()));
             for run in *runs {
                 comparison.record(request, run, &conditions);
             }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use crate::text::Prompt;
 
@@ -51,9 +52,43 @@ pub struct Findings {
     /// Requests to a server that were only there to load it, and gave an error. They count as no load.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub neighbour_failures: Vec<Failure>,
+    /// The further runs of an audit in this process. No other count includes them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub long_context: Option<LongContext>,
+}
+
+/// The runs of a request that crosses several spans of attention. It is the last of [`Findings::requests`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LongContext {
+    /// The length of its prompt.
+    pub prompt_tokens: usize,
+    /// Its runs.
+    pub runs: usize,
+    /// Those that differ from its first.
+    pub diverged_runs: usize,
 }
 
 impl Findings {
+    /// The requests that are the user's.
+    pub(super) fn own_requests(&self) -> impl Iterator<Item = &AuditedRequest> {
+        self.requests.iter().filter(|request| !request.is_filler)
+    }
+
+    /// The requests that [`runs`](Self::runs) counts.
+    pub(super) fn counted_requests(&self) -> &[AuditedRequest] {
+        &self.requests[..self.requests.len().saturating_sub(self.long_context.is_some().into())]
+    }
+
+    /// Adds what the runs of the long request showed.
+    pub(super) fn add_long_context(&mut self, mut long: Self) {
+        let request = AuditedRequest { is_filler: true, ..long.requests.remove(0) };
+        let (prompt_tokens, index) = (request.prompt_tokens.unwrap_or_default(), self.requests.len());
+        let divergence = long.first_divergence.map(|first| Divergence { request: index, run: self.runs + first.run, ..first });
+        self.first_divergence = self.first_divergence.take().or(divergence);
+        self.long_context = Some(LongContext { prompt_tokens, runs: long.runs, diverged_runs: long.diverged_runs });
+        self.requests.push(request);
+    }
+
     /// Whether some run that was compared with a first run had the factor of this name.
     pub(super) fn has_tested(&self, factor: &str) -> bool {
         self.conditions.iter().any(|condition| condition.factor == factor)
@@ -165,9 +200,31 @@ pub struct AuditedRequest {
     /// The prompt's length as the model saw it, if that is known.
     pub prompt_tokens: Option<usize>,
     /// Every setting that can change its result.
-    pub parameters: serde_json::Map<String, serde_json::Value>,
+    pub parameters: Map<String, Value>,
     /// Its distinct outputs, in order of first appearance.
     pub outputs: Vec<Output>,
+    /// Its runs that differ from its first. Reports of release 0.1.0 lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub diverged_runs: Option<usize>,
+    /// Whether the audit made it up.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_filler: bool,
+}
+
+impl AuditedRequest {
+    pub(super) fn new(name: String, prompt: Prompt, prompt_tokens: Option<usize>, parameters: Map<String, Value>) -> Self {
+        Self { name, prompt, prompt_tokens, parameters, outputs: Vec::new(), diverged_runs: Some(0), is_filler: false }
+    }
+
+    /// Its runs that finished.
+    pub fn runs(&self) -> usize {
+        self.outputs.iter().map(|output| output.count).sum()
+    }
+
+    /// Whether any of them differs from its first.
+    pub fn varies(&self) -> bool {
+        self.outputs.len() > 1 || self.diverged_runs.is_some_and(|runs| runs > 0)
+    }
 }
 
 /// One distinct output of a request.

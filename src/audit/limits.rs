@@ -5,6 +5,8 @@ use crate::{Error, Result};
 
 /// The length of each run of an audit or a sweep, unless the user sets one.
 pub const DEFAULT_TOKENS: usize = 100;
+/// The most prompts that one audit spreads its runs over.
+pub const MAX_PROMPTS: usize = 10_000;
 pub(super) const MAX_AUDIT_RUNS: usize = 10_000_000;
 /// The most requests in an engine's step, or in flight to a server.
 pub(super) const MAX_BATCH: usize = 4096;

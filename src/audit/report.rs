@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::findings::{BatchTally, Divergence, Evidence, Findings};
+use super::findings::{BatchTally, Divergence, Evidence, Findings, LongContext};
 use super::setup::Setup;
 use super::words::{counted, grouped};
 
@@ -91,7 +91,7 @@ impl Report {
     ) -> Self {
         let doubt = missing_runs(&findings, planned_runs).or(doubt).or_else(|| setup.change_of_server());
         let (verdict, mut summary) = match doubt {
-            _ if findings.diverged_runs > 0 => (Verdict::Diverged, disagreement(&findings, &setup)),
+            _ if findings.first_divergence.is_some() => (Verdict::Diverged, disagreement(&findings, &setup)),
             Some(doubt) => (Verdict::Inconclusive, format!("No run differed, but {doubt}.")),
             None => (Verdict::Identical, agreement(&findings)),
         };
@@ -106,26 +106,37 @@ impl Report {
 fn missing_runs(findings: &Findings, planned_runs: usize) -> Option<String> {
     let failed: usize = findings.failures.iter().map(|failure| failure.count).sum();
     let (ended, planned) = (findings.runs + failed, counted(planned_runs, "run"));
-    let first_runs = findings.requests.iter().filter(|request| !request.outputs.is_empty()).count();
+    let first_runs = findings.counted_requests().iter().filter(|request| request.runs() > 0).count();
+    let unrepeated = findings.own_requests().filter(|request| request.runs() < 2).count();
     match (ended < planned_runs, failed > 0) {
         (true, true) => {
             Some(format!("the audit stopped after {} of {planned}, with {} failed", grouped(ended), grouped(failed)))
         }
         (true, false) => Some(format!("the audit was interrupted after {} of {planned}", grouped(ended))),
         (false, true) => Some(format!("{} of {planned} failed", grouped(failed))),
-        (false, false) => (findings.runs == first_runs).then(|| "no request ran twice".into()),
+        (false, false) if findings.runs == first_runs => Some("no request ran twice".into()),
+        (false, false) => (unrepeated > 0).then(|| format!("{} of the prompts didn't run twice", grouped(unrepeated))),
     }
 }
 
 fn disagreement(findings: &Findings, setup: &Setup) -> String {
+    if let Some(LongContext { prompt_tokens, runs, diverged_runs }) = findings.long_context
+        && findings.diverged_runs == 0
+    {
+        let (short, long) = (counted(findings.runs, "run"), counted(prompt_tokens, "token"));
+        return format!("{short} agreed, but {diverged_runs} of {runs} further runs, of a prompt of {long}, differed.");
+    }
+    let (prompts, varying) = (findings.own_requests().count(), findings.own_requests().filter(|own| own.varies()).count());
+    let share = (prompts > 1).then(|| format!(" {} of {} varied.", grouped(varying), counted(prompts, "prompt")));
     let in_output: usize = findings.by_batch_size.iter().map(|batch| batch.other_output).sum();
     let change = setup.change_of_server().map(|change| format!(", and {change}"));
     format!(
-        "{} of {} differed from the first; the output changed in {} of them{}.",
+        "{} of {} differed from the first; the output changed in {} of them{}.{}",
         grouped(findings.diverged_runs),
         counted(findings.runs, "run"),
         grouped(in_output),
-        change.unwrap_or_default()
+        change.unwrap_or_default(),
+        share.unwrap_or_default()
     )
 }
 

@@ -15,6 +15,9 @@ use crate::receipt::{Identity, ModelIdentity, NumericsIdentity, Settings};
 pub struct Setup {
     /// The release of samebits that made the report.
     pub samebits: String,
+    /// When the runs began, in UTC, like `2027-01-02T15:04:05Z`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started: Option<String>,
     /// The model's name. For a server, it is the name that was asked for.
     pub model: String,
     /// Each name of a model that the server's answers had.
@@ -54,7 +57,8 @@ pub struct NotApplied {
 impl Setup {
     /// A model of which only the name is known.
     pub(super) fn named(model: &str) -> Self {
-        Self { samebits: env!("CARGO_PKG_VERSION").into(), model: model.into(), ..Self::default() }
+        let started = Some(format!("{:.0}", jiff::Timestamp::now()));
+        Self { samebits: env!("CARGO_PKG_VERSION").into(), started, model: model.into(), ..Self::default() }
     }
 
     pub(super) fn of(engine: &Engine, control: Control) -> Result<Self> {
@@ -104,7 +108,7 @@ impl Setup {
 }
 
 /// The fields of a request's parameters or settings, as JSON.
-pub(super) fn fields_of(parameters: &impl Serialize) -> Map<String, Value> {
+pub(crate) fn fields_of(parameters: &impl Serialize) -> Map<String, Value> {
     // By way of text, which keeps an f32 of 1.1 from turning into 1.100000023841858.
     serde_json::to_string(parameters).and_then(|text| serde_json::from_str(&text)).expect("parameters are plain data")
 }

@@ -62,7 +62,7 @@ fn text(report: &SweepReport) -> Vec<String> {
         }
         paragraphs.push(lines.join("\n"));
     }
-    paragraphs.extend(report.first_token_table().as_ref().map(terminal::table));
+    paragraphs.extend([report.first_token_table(), report.unapplied_table()].iter().flatten().map(terminal::table));
     paragraphs.extend(report.notes());
     let warning = |(headline, sentence): (&str, String)| format!("{}: {sentence}", headline.to_uppercase());
     paragraphs.extend(report.warnings().into_iter().map(warning));

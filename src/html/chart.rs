@@ -66,7 +66,7 @@ impl Chart {
         Self { marks: Marks::Grouped, in_decades: false, xs, ticks, axes: axes.map(Into::into), series }
     }
 
-    /// A bar for each category, with its series on top of each other.
+    /// A bar for each category, with its counts on top of each other.
     pub fn stacked(axes: [&str; 2], categories: Vec<String>, series: Vec<Series>) -> Self {
         Self { marks: Marks::Stacked, ..Self::bars(axes, categories, series) }
     }
@@ -102,7 +102,13 @@ impl Chart {
     fn draw(&self, backend: SVGBackend) -> Result<(), Box<dyn Error>> {
         let points = self.points();
         let top = points.iter().flatten().map(|&(_, _, y)| y).filter(|&y| y > 0.0).reduce(f64::max).unwrap_or(1.0);
-        let (top, y_labels) = if self.in_decades { (top.ceil(), top.ceil() as usize + 1) } else { (top, 6) };
+        let y_labels = match self.marks {
+            _ if self.in_decades => top.ceil() as usize + 1,
+            // Stacks are counts, whose labels must be whole.
+            Marks::Stacked => (top as usize + 1).min(6),
+            _ => 6,
+        };
+        let top = if self.in_decades { top.ceil() } else { top };
         let ticks: Vec<i32> = self.ticks.iter().map(|&(x, _)| x).collect();
         let (left, right) = (ticks.first().unwrap_or(&0), ticks.iter().chain(&self.xs).max().unwrap_or(&0));
         let x_axis = (left - STRIDE / 2..right + STRIDE / 2).with_key_points(ticks.clone());

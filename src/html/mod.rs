@@ -53,12 +53,27 @@ pub(crate) enum Block {
     Chart(Chart),
     /// A command to copy.
     Code(String),
-    /// A model's or a user's text, as `plain` followed by `marked`, which is highlighted.
-    Quote {
-        caption: String,
-        plain: String,
-        marked: String,
-    },
+    List(Vec<String>),
+    /// Texts side by side, or above each other on a narrow screen.
+    Quotes(Vec<Quote>),
+    /// The blocks from here to `EndFold` are hidden behind this summary, until it is clicked.
+    Fold(String),
+    EndFold,
+}
+
+/// A model's or a user's text.
+pub(crate) struct Quote {
+    caption: String,
+    /// Its pieces, each with whether it is highlighted.
+    pieces: Vec<(String, bool)>,
+}
+
+impl Quote {
+    pub fn new(caption: impl Into<String>, pieces: impl IntoIterator<Item = (String, bool)>) -> Self {
+        let mut pieces: Vec<_> = pieces.into_iter().filter(|(text, _)| !text.is_empty()).collect();
+        pieces.dedup_by(|(next, is_marked), (text, was_marked)| (is_marked == was_marked).then(|| *text += next).is_some());
+        Self { caption: caption.into(), pieces }
+    }
 }
 
 impl Block {
@@ -71,7 +86,11 @@ impl Block {
     }
 
     pub fn quote(caption: impl Into<String>, text: impl Into<String>) -> Self {
-        Self::Quote { caption: caption.into(), plain: text.into(), marked: String::new() }
+        Self::Quotes(vec![Quote::new(caption, [(text.into(), false)])])
+    }
+
+    pub fn folded(summary: impl Into<String>, blocks: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        [Self::Fold(summary.into())].into_iter().chain(blocks).chain([Self::EndFold]).collect()
     }
 }
 

@@ -1,20 +1,19 @@
 //! The audit of an engine in this process.
 
-use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
-use super::driver::run_wave;
-use super::factors::{BATCH_SIZE, FACTORS};
-use super::trace::{RecordedRun, first_operation};
-use super::workload::{Wave, Workload};
+use super::factors::BATCH_SIZE;
+use super::long;
+use super::recorder::{OnProgress, Recorder};
+use super::workload::Workload;
 use crate::Result;
-use crate::audit::compare::{Comparison, Run, RunStep};
-use crate::audit::findings::{AuditedRequest, Evidence, Findings, Untested};
-use crate::audit::limits::{MAX_AUDIT_RUNS, MAX_BATCH, check_count};
+use crate::audit::findings::{Findings, Untested};
+use crate::audit::limits::{MAX_AUDIT_RUNS, MAX_BATCH, MAX_PROMPTS, check_count};
 use crate::audit::progress::Progress;
 use crate::audit::report::{ControlFindings, Report};
-use crate::audit::setup::{Setup, fields_of};
-use crate::engine::{Completion, Engine, Request};
+use crate::audit::setup::Setup;
+use crate::audit::words::counted;
+use crate::engine::{Engine, Request};
 use crate::model::Control;
 use crate::receipt::Job;
 
@@ -22,7 +21,9 @@ use crate::receipt::Job;
 /// A real model's logits differ from the first step, but a small one's rounding to bf16 can hide it for a while.
 const CONTROLS: [(usize, usize, usize); 2] = [(12, 20, 8), (100, 64, 256)];
 
-/// One request, to be run many times while everything around it changes.
+const INTERRUPTED: &str = "the audit was interrupted";
+
+/// One request or several, to be run many times while everything around them changes.
 ///
 /// ```
 /// use samebits::audit::{Audit, Verdict};
@@ -44,7 +45,11 @@ const CONTROLS: [(usize, usize, usize); 2] = [(12, 20, 8), (100, 64, 256)];
 pub struct Audit {
     /// The prompt and its parameters.
     pub job: Job,
-    /// How many times to run it.
+    /// What the report calls it.
+    pub name: String,
+    /// Further requests, each after its name.
+    pub others: Vec<(String, Job)>,
+    /// How many runs to spread over the requests.
     pub runs: usize,
     /// The most requests in a step, up to 4,096.
     pub max_batch: usize,
@@ -57,7 +62,7 @@ pub struct Audit {
 impl Audit {
     /// 1,000 runs in batches of up to 64.
     pub fn new(job: Job) -> Self {
-        Self { job, runs: 1000, max_batch: 64, speculation: true, control: Control::Off }
+        Self { job, name: "the prompt".into(), others: Vec::new(), runs: 1000, max_batch: 64, speculation: true, control: Control::Off }
     }
 
     /// Runs the audit on an idle engine. `progress` is called after each step.
@@ -65,6 +70,7 @@ impl Audit {
         check_count("runs", self.runs, MAX_AUDIT_RUNS)?;
         check_count("max_batch", self.max_batch, MAX_BATCH)?;
         check_count("max_tokens", self.job.parameters.max_tokens, usize::MAX)?;
+        check_count("the number of prompts", 1 + self.others.len(), MAX_PROMPTS)?;
         engine.check_idle()?;
         let setup = Setup::of(engine, self.control)?;
         // Once the caller has said stop, it isn't asked again.
@@ -79,19 +85,20 @@ impl Audit {
             Control::Off => Some(self.run_control(engine, &mut |_| progress(0))?),
             _ => None,
         };
-        let findings = self.find(engine, &mut progress)?;
+        let findings = self.find(engine, true, &mut progress)?;
         let control = ControlFindings::from(control.as_ref().unwrap_or(&findings));
         let doubt = doubt(&findings, &control);
         Ok(Report::new(setup, self.runs, findings, control, doubt))
     }
 
-    fn run_control(&self, engine: &mut Engine, progress: &mut dyn FnMut(usize) -> ControlFlow<()>) -> Result<Findings> {
+    fn run_control(&self, engine: &mut Engine, progress: OnProgress) -> Result<Findings> {
         let mut findings = Findings::default();
         for (runs, max_batch, max_tokens) in CONTROLS {
             let (runs, max_batch) = (self.runs.min(runs), self.max_batch.min(max_batch));
-            let mut control = Self { runs, max_batch, control: Control::All, ..self.clone() };
+            let (speculation, control) = (self.speculation, Control::All);
+            let mut control = Self { runs, max_batch, speculation, control, ..Self::new(self.job.clone()) };
             control.job.parameters.max_tokens = self.job.parameters.max_tokens.min(max_tokens);
-            findings = control.find(engine, progress)?;
+            findings = control.find(engine, false, progress)?;
             if findings.diverged_runs > 0 || findings.runs < runs {
                 break;
             }
@@ -100,46 +107,83 @@ impl Audit {
     }
 
     /// Runs the workload, with the model's control set for as long as that takes.
-    fn find(&self, engine: &mut Engine, progress: &mut dyn FnMut(usize) -> ControlFlow<()>) -> Result<Findings> {
+    fn find(&self, engine: &mut Engine, goes_long: bool, progress: OnProgress) -> Result<Findings> {
         let usual = engine.model().control();
         engine.model_mut().set_control(self.control);
-        let findings = self.run_workload(engine, progress);
+        let findings = self.run_workload(engine, goes_long, progress);
         engine.model_mut().set_control(usual);
         findings
     }
 
-    fn run_workload(
-        &self,
-        engine: &mut Engine,
-        progress: &mut dyn FnMut(usize) -> ControlFlow<()>,
-    ) -> Result<Findings> {
-        let request = Request { speculation: self.speculation, ..self.job.request() };
+    fn run_workload(&self, engine: &mut Engine, goes_long: bool, progress: OnProgress) -> Result<Findings> {
         let mut recorder = Recorder::default();
-        recorder.comparison.add_request(AuditedRequest {
-            name: "the prompt".into(),
-            prompt: self.job.prompt.clone(),
-            prompt_tokens: Some(request.prompt.len()),
-            parameters: fields_of(&self.job.parameters),
-            outputs: Vec::new(),
-        });
+        self.jobs().for_each(|(name, job)| recorder.add(name, job));
+        let requests: Vec<Request> = self.jobs().map(|(_, job)| self.request(job)).collect();
+        let workload = self.workload(engine, &requests);
+        recorder.record(engine, workload.first_waves(), progress)?;
+        let lengths = recorder.lengths();
+        if lengths.len() == requests.len() {
+            recorder.record(engine, workload.later_waves(&lengths), progress)?;
+        }
+        let is_interrupted = recorder.is_interrupted;
+        let mut findings = recorder.into_findings(engine)?;
+        if !goes_long {
+            return Ok(findings);
+        }
+
+        let mut untested = Vec::new();
+        if lengths.iter().max() == Some(&1) {
+            untested.push(("decoding", "the output ended at its first token, so only the prompt was computed".into()));
+        }
+        let long = match long::job(self.runs, workload.context, workload.vocabulary) {
+            Ok(_) if is_interrupted => Err(INTERRUPTED.into()),
+            Ok(job) => self.run_long(engine, &job, &mut |_| progress(self.runs))?,
+            Err(reason) => Err(reason),
+        };
+        match long {
+            Ok(long) => findings.add_long_context(long),
+            Err(reason) => untested.push(("long contexts", reason)),
+        }
+        let elsewhere = "repeat the audit on another machine, device or instruction set, and compare the digests";
+        untested.push(("other hardware", elsewhere.into()));
+        findings.not_tested.extend(untested.into_iter().map(|(factor, reason)| Untested { factor: factor.into(), reason }));
+        Ok(findings)
+    }
+
+    /// What the long request's runs show, or why they show nothing.
+    fn run_long(&self, engine: &mut Engine, job: &Job, progress: OnProgress) -> Result<Result<Findings, String>> {
+        let (requests, mut recorder) = ([self.request(job)], Recorder::default());
+        recorder.add(&format!("a prompt of {}", counted(job.prompt_token_ids.len(), "random token")), job);
+        let workload = self.workload(engine, &requests);
+        recorder.record(engine, workload.first_waves().chain(workload.long_waves(long::OUTPUT_TOKENS)), progress)?;
+        let is_interrupted = recorder.is_interrupted;
+        let findings = recorder.into_findings(engine)?;
+        Ok(match findings.failures.first() {
+            _ if findings.diverged_runs > 0 => Ok(findings),
+            _ if is_interrupted => Err(INTERRUPTED.into()),
+            Some(failure) => Err(format!("a run failed: {}", failure.error)),
+            None => Ok(findings),
+        })
+    }
+
+    fn jobs(&self) -> impl Iterator<Item = (&str, &Job)> {
+        [(&*self.name, &self.job)].into_iter().chain(self.others.iter().map(|(name, job)| (&**name, job)))
+    }
+
+    fn request(&self, job: &Job) -> Request {
+        Request { speculation: self.speculation, ..job.request() }
+    }
+
+    fn workload<'a>(&self, engine: &Engine, requests: &'a [Request]) -> Workload<'a> {
         let model = engine.model();
-        let workload = Workload {
-            request: &request,
+        Workload {
+            requests,
             runs: self.runs,
             max_batch: self.max_batch,
             vocabulary: model.config().vocabulary,
             context: engine.capacity(),
-            threads: model.threads().unwrap_or(1),
-        };
-        recorder.record(engine, workload.first_wave(), progress)?;
-        let length = recorder.first.as_ref().map_or(1, RecordedRun::output_len);
-        for wave in workload.later_waves(length) {
-            if recorder.interrupted {
-                break;
-            }
-            recorder.record(engine, wave, progress)?;
+            threads: model.device().threads(),
         }
-        recorder.into_findings(engine)
     }
 }
 
@@ -155,84 +199,3 @@ fn doubt(findings: &Findings, control: &ControlFindings) -> Option<String> {
     }
 }
 
-/// What the waves so far have shown.
-#[derive(Default)]
-struct Recorder {
-    comparison: Comparison,
-    batch_sizes: BTreeSet<usize>,
-    ended_runs: usize,
-    interrupted: bool,
-    first: Option<RecordedRun>,
-    first_diverged: Option<RecordedRun>,
-}
-
-impl Recorder {
-    /// Runs a wave and compares its runs.
-    fn record(
-        &mut self,
-        engine: &mut Engine,
-        wave: Wave,
-        progress: &mut dyn FnMut(usize) -> ControlFlow<()>,
-    ) -> Result<()> {
-        let runs: Vec<usize> = (0..wave.requests.len()).filter(|&index| wave.requests[index].is_run).collect();
-        let outcome = run_wave(engine, &wave, |outcomes| {
-            let flow = progress(self.ended_runs + runs.iter().filter(|&&index| outcomes[index].has_ended()).count());
-            self.interrupted |= flow.is_break();
-            flow
-        })?;
-        self.batch_sizes.extend(outcome.batch_sizes);
-
-        let mut to_replay = None;
-        for index in runs.into_iter().filter(|&index| outcome.requests[index].has_ended()) {
-            let ended = &outcome.requests[index];
-            self.ended_runs += 1;
-            match &ended.error {
-                Some(error) if self.first.is_none() => return Err(error.clone()),
-                Some(error) => self.comparison.fail(error.to_string()),
-                None => {
-                    let diverged = self.comparison.record(0, &run(&ended.completion), &ended.conditions);
-                    if diverged || self.first.is_none() {
-                        to_replay.get_or_insert(index);
-                    }
-                }
-            }
-        }
-        if let Some(index) = to_replay {
-            let place = if self.first.is_none() { &mut self.first } else { &mut self.first_diverged };
-            place.get_or_insert_with(|| RecordedRun::new(wave, &outcome.requests, index));
-        }
-        Ok(())
-    }
-
-    fn into_findings(self, engine: &mut Engine) -> Result<Findings> {
-        let mut findings = self.comparison.findings(&FACTORS);
-        findings.evidence = Evidence::Logits;
-        findings.batch_sizes = Some(self.batch_sizes.into_iter().collect());
-        if self.first.as_ref().is_some_and(|first| first.output_len() == 1) {
-            findings.not_tested.push(Untested {
-                factor: "decoding".into(),
-                reason: "the output ended at its first token, so only the prompt was computed".into(),
-            });
-        }
-        findings.not_tested.push(Untested {
-            factor: "other hardware".into(),
-            reason: "repeat the audit on another machine, device or instruction set, and compare the digests".into(),
-        });
-        if let (Some(first), Some(other)) = (self.first, self.first_diverged)
-            && let Some(divergence) = &mut findings.first_divergence
-            && let Some(step) = divergence.step
-        {
-            divergence.operation = first_operation(engine, &first, &other, step)?;
-        }
-        Ok(findings)
-    }
-}
-
-fn run(completion: &Completion) -> Run {
-    let steps = completion.steps.iter().map(|step| RunStep {
-        token: step.token.to_string(),
-        logprob: step.logprob.into(),
-        numbers: step.digest.expect("a run asks for digests"),
-    });
-    Run { evidence: Evidence::Logits, text: completion.text.clone(), steps: steps.collect(), digest: completion.digest }
-}

@@ -109,7 +109,7 @@ impl Driver<'_> {
 
     fn have_all_runs_ended(&self) -> bool {
         let mut requests = self.wave.requests.iter().zip(&self.outcome.requests);
-        requests.all(|(planned, outcome)| !planned.is_run || outcome.has_ended())
+        requests.all(|(planned, outcome)| planned.run_of.is_none() || outcome.has_ended())
     }
 
     /// Submits the requests that are due, and the next one early if the engine has nothing to do.
@@ -126,7 +126,7 @@ impl Driver<'_> {
     /// `batch` pairs each slot of the step with the index of its request.
     fn note_factors(&mut self, step: usize, batch: &[(usize, Slot)], threads: usize) {
         let (planned, outcomes) = (&self.wave.requests, &mut self.outcome.requests);
-        let neighbours = batch.iter().map(|&(index, _)| &planned[index]).filter(|planned| !planned.is_run);
+        let neighbours = batch.iter().map(|&(index, _)| &planned[index]).filter(|planned| planned.run_of.is_none());
         let shared = StepConditions {
             step,
             batch_size: batch.len(),
@@ -134,7 +134,7 @@ impl Driver<'_> {
             is_under_way: batch.iter().any(|&(index, _)| !outcomes[index].rows.is_empty()),
             other_threads: Some(threads).filter(|&threads| threads != self.usual_threads),
         };
-        for (place, &(index, slot)) in batch.iter().enumerate().filter(|(_, (index, _))| planned[*index].is_run) {
+        for (place, &(index, slot)) in batch.iter().enumerate().filter(|(_, (index, _))| planned[*index].run_of.is_some()) {
             let outcome = &mut outcomes[index];
             let run = RunInStep {
                 place,

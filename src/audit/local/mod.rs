@@ -3,6 +3,8 @@
 mod audit;
 mod driver;
 mod factors;
+mod long;
+mod recorder;
 mod sweep;
 mod trace;
 mod workload;

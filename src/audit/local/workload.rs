@@ -41,6 +41,9 @@ const CYCLE: [&[Variation]; 4] = [
     &[Arrival, Chunks, Cache, Preemption],
 ];
 
+/// The runs and the variations of the long request's waves. A run that shares its prompt through the cache costs little.
+const LONG: [(usize, &[Variation]); 2] = [(1, &[Arrival, Chunks, Preemption, Threads]), (24, &[Cache])];
+
 /// The steps of a wave that run on other numbers of threads. They are few, since one thread is slow.
 const THREADED_STEPS: usize = 9;
 const LARGEST_CHUNK: usize = 2048;
@@ -50,8 +53,8 @@ pub(super) struct PlannedRequest {
     pub request: Request,
     /// The step before which it is submitted.
     pub arrival: usize,
-    /// False for a neighbour, whose result is thrown away.
-    pub is_run: bool,
+    /// The index of the audited request that it is a run of; `None` for a neighbour, whose result is thrown away.
+    pub run_of: Option<usize>,
     /// It is preempted once it has this many tokens.
     pub preempt_after: Option<usize>,
 }
@@ -68,7 +71,7 @@ pub(super) struct Wave {
 /// What a workload is made from. The same values give the same waves.
 #[derive(Clone, Copy)]
 pub(super) struct Workload<'a> {
-    pub request: &'a Request,
+    pub requests: &'a [Request],
     pub runs: usize,
     pub max_batch: usize,
     pub vocabulary: usize,
@@ -78,16 +81,28 @@ pub(super) struct Workload<'a> {
 }
 
 impl Workload<'_> {
-    /// The first run, alone and plain, which all others are compared with.
-    pub fn first_wave(&self) -> Wave {
-        let request = Request { prefix_cache: false, speculation: false, ..self.request.clone() };
-        let planned = PlannedRequest { request, arrival: 0, is_run: true, preempt_after: None };
-        Wave { requests: vec![planned], chunks: vec![LARGEST_CHUNK], threads: BTreeMap::new() }
+    /// The first run of each request, alone and plain, which its others are compared with.
+    pub fn first_waves(self) -> impl Iterator<Item = Wave> {
+        self.requests.iter().take(self.runs).enumerate().map(|(index, request)| {
+            let request = Request { prefix_cache: false, speculation: false, ..request.clone() };
+            let planned = PlannedRequest { request, arrival: 0, run_of: Some(index), preempt_after: None };
+            Wave { requests: vec![planned], chunks: vec![LARGEST_CHUNK], threads: BTreeMap::new() }
+        })
     }
 
-    /// The other runs, given that the first one generated `length` tokens.
-    pub fn later_waves(self, length: usize) -> impl Iterator<Item = Wave> {
-        let mut left = self.runs - 1;
+    /// The other runs of one long request, which generates `length` tokens: as prefill and as decode, in a small batch
+    /// and in a large one.
+    pub fn long_waves(self, length: usize) -> impl Iterator<Item = Wave> {
+        LONG.into_iter().map(move |(runs, variations)| {
+            let neighbours = (self.max_batch / 2).min(2);
+            let runs = vec![0; runs.min(self.max_batch - neighbours)];
+            self.wave(&mut Random::named("long wave"), &runs, neighbours, variations, &[length])
+        })
+    }
+
+    /// The other runs, which take the requests in turn. `lengths` are the tokens that the first runs generated.
+    pub fn later_waves(self, lengths: &[usize]) -> impl Iterator<Item = Wave> {
+        let (mut left, mut turns) = (self.runs - lengths.len(), (0..lengths.len()).cycle());
         (0..).map_while(move |index: usize| {
             let random = &mut Random::named(&format!("wave {index}"));
             // No one opening wave may use up a short audit's runs.
@@ -100,34 +115,36 @@ impl Workload<'_> {
             left -= runs;
             // Neighbours fill an opening wave, so that a short audit also reaches the largest batch.
             let size = if index < OPENING.len() { size } else { size.min(runs + runs.div_ceil(16)) };
-            (runs > 0).then(|| self.wave(random, runs, size - runs, variations, length))
+            let turns: Vec<usize> = turns.by_ref().take(runs).collect();
+            (runs > 0).then(|| self.wave(random, &turns, size - runs, variations, lengths))
         })
     }
 
+    /// `runs` has the index of each run's request.
     fn wave(
         &self,
         random: &mut Random,
-        runs: usize,
+        runs: &[usize],
         neighbours: usize,
         variations: &[Variation],
-        length: usize,
+        lengths: &[usize],
     ) -> Wave {
         let has = |variation| variations.contains(&variation);
-        let run = Request {
-            prefix_cache: has(Cache),
-            speculation: has(Speculation) && self.request.speculation,
-            ..self.request.clone()
+        let length = runs.iter().map(|&index| lengths[index]).sum::<usize>().div_ceil(runs.len());
+        let at_once = |request, run_of| PlannedRequest { request, arrival: 0, run_of, preempt_after: None };
+        let run = |&index: &usize| {
+            let request = &self.requests[index];
+            let speculation = has(Speculation) && request.speculation;
+            at_once(Request { prefix_cache: has(Cache), speculation, ..request.clone() }, Some(index))
         };
-        let at_once = |request, is_run| PlannedRequest { request, arrival: 0, is_run, preempt_after: None };
-        let mut requests: Vec<PlannedRequest> = (0..runs).map(|_| at_once(run.clone(), true)).collect();
-        if has(Preemption) && length > 1 {
-            for planned in requests.iter_mut().step_by(16) {
-                planned.preempt_after = Some(1 + random.below(length - 1));
-            }
+        let mut requests: Vec<PlannedRequest> = runs.iter().map(run).collect();
+        for (planned, &index) in requests.iter_mut().zip(runs).step_by(16) {
+            planned.preempt_after = (has(Preemption) && lengths[index] > 1).then(|| 1 + random.below(lengths[index] - 1));
         }
+        let own = &self.requests[runs[0]].prompt;
         for index in 0..neighbours {
             let place = if index == 0 { 0 } else { 1 + random.below(requests.len()) };
-            requests.insert(place, at_once(self.neighbour(random, index, has(Cache), length), false));
+            requests.insert(place, at_once(self.neighbour(random, own, index, has(Cache), length), None));
         }
 
         // The steps within which all requests arrive, so that the last shares steps with the first.
@@ -151,8 +168,7 @@ impl Workload<'_> {
     }
 
     /// Another prompt, with other settings. Identical neighbours would hide rows that are mixed up.
-    fn neighbour(&self, random: &mut Random, index: usize, cache: bool, length: usize) -> Request {
-        let own = &self.request.prompt;
+    fn neighbour(&self, random: &mut Random, own: &[u32], index: usize, cache: bool, length: usize) -> Request {
         // The first one starts as the runs do, which gives the first of them a partial hit.
         let shared = if index == 0 && cache { own.len().min(PAGE.max(own.len() / 2)) } else { 0 };
         let longest = if index == 0 { 130 } else { 8 };

@@ -5,13 +5,13 @@ use std::ops::ControlFlow;
 use futures_util::stream::FuturesUnordered;
 
 use super::monitor::{MOST_FAILURES, ProgressMonitor, block_on};
-use super::negotiation::{Accepted, Feature, USUAL_TOP_LOGPROBS, negotiate, without_stream};
+use super::negotiation::{Accepted, without_stream};
 use super::recorder::{Recorder, WaveResults};
-use super::request::Remote;
+use super::request::{OwnPrompt, Remote};
 use super::traffic::{CALIBRATION_WORDS, Traffic};
 use super::workload::{self, Case, PlannedRequest, Wave};
 use crate::Result;
-use crate::audit::limits::{MAX_AUDIT_RUNS, check_count};
+use crate::audit::limits::{MAX_AUDIT_RUNS, MAX_PROMPTS, check_count};
 use crate::audit::progress::Progress;
 use crate::audit::report::Report;
 
@@ -39,9 +39,14 @@ pub struct RemoteAudit {
 impl RemoteAudit {
     /// The completions that it will ask for, other traffic included, if none has to be tried again.
     pub fn requests(&self) -> Result<usize> {
-        self.check()?;
-        let (mut count, mut calibration) = (0, 0);
-        for wave in self.waves() {
+        self.requests_for(&[])
+    }
+
+    /// The same for [`run_prompts`](Self::run_prompts).
+    pub fn requests_for(&self, prompts: &[OwnPrompt]) -> Result<usize> {
+        self.check(prompts)?;
+        let (mut count, mut calibration) = (usize::from(!prompts.is_empty()), 0);
+        for wave in self.waves(prompts) {
             count += wave.requests.len();
             if has_long_prompt(&wave) {
                 calibration = CALIBRATION_WORDS.len();
@@ -53,17 +58,18 @@ impl RemoteAudit {
     /// Runs the audit, and blocks: call it outside any async runtime. It is an error if the first request fails; later
     /// failures are in the report. `progress` is called at least ten times a second.
     pub fn run(&self, mut progress: impl FnMut(Progress) -> ControlFlow<()>) -> Result<Report> {
-        self.run_dyn(&mut progress)
+        self.run_prompts(&[], &mut progress)
     }
 
-    /// Not generic, so that the HTTP client is compiled once and not for each caller.
-    fn run_dyn(&self, progress: &mut dyn FnMut(Progress) -> ControlFlow<()>) -> Result<Report> {
-        self.check()?;
+    /// The same, with the runs spread over `prompts`, if there are any. The remote's own prompt is then sent only to
+    /// learn what the server takes.
+    pub fn run_prompts(&self, prompts: &[OwnPrompt], progress: &mut dyn FnMut(Progress) -> ControlFlow<()>) -> Result<Report> {
+        self.check(prompts)?;
         let mut monitor = ProgressMonitor::new(progress, self.runs);
         block_on(async {
-            let mut first_run = monitor.wait_for_first(self.first_run()).await?;
+            let mut first_run = monitor.wait_for_first(self.remote.first_run()).await?;
             loop {
-                match self.run_from(first_run, &mut monitor).await? {
+                match self.run_from(first_run, prompts, &mut monitor).await? {
                     Ending::Report(report) => return Ok(*report),
                     Ending::StartAgain(unstreamed) => first_run = *unstreamed,
                 }
@@ -71,33 +77,30 @@ impl RemoteAudit {
         })
     }
 
-    fn check(&self) -> Result<()> {
+    fn check(&self, prompts: &[OwnPrompt]) -> Result<()> {
+        check_count("the number of prompts", prompts.len().max(1), MAX_PROMPTS)?;
         check_count("runs", self.runs, MAX_AUDIT_RUNS)?;
         self.remote.parameters().map(drop)
     }
 
-    fn waves(&self) -> impl Iterator<Item = Wave> {
-        workload::waves(self.runs, self.remote.max_in_flight)
-    }
-
-    async fn first_run(&self) -> Result<Accepted> {
-        let mut body = self.remote.body().await?;
-        let mut optional = Vec::new();
-        // Only at temperature 0 can the audit do without a seed.
-        if body["temperature"] == 0.0 {
-            optional.push(Feature::field("seed", body.shift_remove("seed")));
+    fn waves(&self, prompts: &[OwnPrompt]) -> Box<dyn Iterator<Item = Wave>> {
+        match prompts.len() {
+            0 => Box::new(workload::waves(self.runs, self.remote.max_in_flight)),
+            count => Box::new(workload::waves_of_prompts(count, self.runs, self.remote.max_in_flight)),
         }
-        negotiate(&self.remote, body, optional, &[USUAL_TOP_LOGPROBS]).await
     }
 
     /// Sends the waves that follow the first run.
-    async fn run_from(&self, first_run: Accepted, monitor: &mut ProgressMonitor<'_>) -> Result<Ending> {
+    async fn run_from(&self, first_run: Accepted, prompts: &[OwnPrompt], monitor: &mut ProgressMonitor<'_>) -> Result<Ending> {
         let Accepted { body, reply, setup } = first_run;
-        let (traffic, mut recorder) = (Traffic::new(&self.remote, body, &reply)?, Recorder::new(setup));
-        let mut waves = self.waves();
-        let first_wave = waves.next().expect("there is at least one run");
-        recorder.record(&first_wave, vec![(PlannedRequest::Run(Case::Main), Ok(reply))], &traffic);
-        monitor.progress = Progress { done: 1, total: self.runs };
+        let (traffic, mut recorder) = (Traffic::new(&self.remote, prompts, body, &reply)?, Recorder::new(setup));
+        let mut waves = self.waves(prompts);
+        monitor.progress = Progress { done: 0, total: self.runs };
+        if prompts.is_empty() {
+            let first_wave = waves.next().expect("there is at least one run");
+            recorder.record(&first_wave, vec![(PlannedRequest::Run(Case::MAIN), Ok(reply))], &traffic);
+            monitor.progress.done = 1;
+        }
 
         let (mut failed_waves, mut has_tried_unstreamed) = (0, false);
         for mut wave in waves {

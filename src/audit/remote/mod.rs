@@ -10,5 +10,7 @@ mod traffic;
 mod workload;
 
 pub use audit::RemoteAudit;
-pub use request::Remote;
+pub(crate) use monitor::{MOST_FAILURES, ProgressMonitor, block_on};
+pub(crate) use request::Body;
+pub use request::{OwnPrompt, Remote};
 pub use sweep::RemoteSweep;

@@ -10,12 +10,12 @@ use crate::audit::progress::Progress;
 use crate::{Error, Result};
 
 /// A server is given up on when it has failed this many times in a row, retries and all.
-pub(super) const MOST_FAILURES: usize = 5;
+pub(crate) const MOST_FAILURES: usize = 5;
 /// How often the caller is asked whether to go on.
 const POLL: Duration = Duration::from_millis(100);
 
 /// Runs a job on a runtime of its own.
-pub(super) fn block_on<T>(job: impl Future<Output = Result<T>>) -> Result<T> {
+pub(crate) fn block_on<T>(job: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Error::Request(format!("can't start the client: {error}")))?;
     let result = runtime.block_on(job);
@@ -25,7 +25,7 @@ pub(super) fn block_on<T>(job: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 /// Tells the caller of progress while a server is awaited, and learns when to stop.
-pub(super) struct ProgressMonitor<'a> {
+pub(crate) struct ProgressMonitor<'a> {
     callback: &'a mut dyn FnMut(Progress) -> ControlFlow<()>,
     pub progress: Progress,
     pub is_interrupted: bool,

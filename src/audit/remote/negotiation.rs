@@ -61,6 +61,25 @@ pub(super) struct Accepted {
     pub setup: Setup,
 }
 
+impl Remote {
+    /// The first run of the user's request.
+    pub(super) async fn first_run(&self) -> Result<Accepted> {
+        let mut body = self.body().await?;
+        let mut optional = Vec::new();
+        // Only at temperature 0 can it do without a seed.
+        if body["temperature"] == 0.0 {
+            optional.push(Feature::field("seed", body.shift_remove("seed")));
+        }
+        negotiate(self, body, optional, &[USUAL_TOP_LOGPROBS]).await
+    }
+
+    /// The fullest body that the server takes, with a stream only if it insists.
+    pub(crate) async fn unstreamed_body(&self) -> Result<Body> {
+        let first = self.first_run().await?;
+        Ok(without_stream(self, &first.body, &first.setup, "").await.unwrap_or(first).body)
+    }
+}
+
 /// Sends the user's prompt with all of `body`, and as much as the server takes of `optional`, of a stream, and of
 /// log-probabilities with one of `top_counts` likeliest tokens.
 pub(super) async fn negotiate(

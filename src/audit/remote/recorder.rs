@@ -73,7 +73,7 @@ impl Recorder {
     /// A prompt that is too long for a server, for example, says nothing of its determinism.
     pub fn note_refusal(&mut self, results: &WaveResults) -> bool {
         let [(PlannedRequest::Run(case), result)] = &results[..] else { return false };
-        if *case == Case::Main || self.first_runs.contains_key(case) {
+        if matches!(case, Case::Own(_)) || self.first_runs.contains_key(case) {
             return false;
         }
         let reason = match result {
@@ -106,10 +106,10 @@ impl Recorder {
     }
 
     fn note_id(&mut self, planned: PlannedRequest, reply: &Reply) {
-        let Some((_, first)) = self.first_runs.get(&Case::Main) else { return };
+        let Some((_, first)) = self.first_runs.get(&Case::MAIN) else { return };
         let is_same = first.id == reply.id;
         match planned {
-            PlannedRequest::Run(Case::Main) => self.ids.rule_out_a_cache |= !is_same,
+            PlannedRequest::Run(Case::MAIN) => self.ids.rule_out_a_cache |= !is_same,
             PlannedRequest::Neighbour if is_same => self.ids.rule_out_a_cache = true,
             PlannedRequest::Neighbour => self.ids.tell_requests_apart = true,
             _ => {}
@@ -120,8 +120,8 @@ impl Recorder {
         self.setup.note_source(&reply);
         let (index, first) = self.first_runs.entry(case).or_insert_with(|| {
             let ((parameters, prompt), prompt_tokens) = (traffic.request(case), reply.prompt_tokens);
-            let name = case.name(prompt_tokens);
-            let request = AuditedRequest { name, prompt, prompt_tokens, parameters, outputs: Vec::new() };
+            let request = AuditedRequest::new(traffic.name(case, prompt_tokens), prompt, prompt_tokens, parameters);
+            let request = AuditedRequest { is_filler: !matches!(case, Case::Own(_)), ..request };
             (self.comparison.add_request(request), reply.clone())
         });
         if may_differ_by_chunks_alone(first, &reply) {

@@ -8,11 +8,26 @@ use crate::checkpoint::DEFAULT_MODEL;
 use crate::openai::{Client, Reply, RequestError};
 use crate::ops::MAX_VOCABULARY;
 use crate::receipt::{Parameters, Settings};
-use crate::text::{Chat, Prompt};
+use crate::text::{Chat, ConstraintForm, Prompt};
 use crate::{Error, Result};
 
 /// The fields of a request, without its prompt.
-pub(super) type Body = Map<String, Value>;
+pub(crate) type Body = Map<String, Value>;
+
+/// The arguments of a conversation that are parameters of the protocol, and not variables of a template.
+const OWN_PARAMETERS: [&str; 6] =
+    ["add_generation_prompt", "continue_final_message", "parallel_tool_calls", "reasoning_effort", "tool_choice", "tools"];
+
+/// One of several prompts for a server.
+#[derive(Clone, Debug)]
+pub struct OwnPrompt {
+    /// What the report calls it.
+    pub name: String,
+    /// The prompt.
+    pub prompt: Prompt,
+    /// Its own settings, which come before those of its [`Remote`].
+    pub settings: Settings,
+}
 
 /// A request to a server.
 pub struct Remote {
@@ -47,15 +62,42 @@ impl Remote {
     /// The model, every setting that the user stated, and a temperature, a seed and a limit in any case.
     pub(super) async fn body(&self) -> Result<Body> {
         let parameters = self.parameters()?;
-        let mut body = fields_of(&self.settings);
+        let mut body = Self::adapt(&Body::new(), &self.prompt, &self.settings)?;
         body.insert("temperature".into(), parameters.temperature.into());
         body.insert("seed".into(), parameters.seed.into());
         body.insert("max_tokens".into(), parameters.max_tokens.into());
         body.insert("model".into(), self.model().await?.into());
-        if let Prompt::Chat(chat) = &self.prompt
-            && !chat.arguments.is_empty()
-        {
-            body.insert("chat_template_kwargs".into(), chat.arguments.clone().into());
+        Ok(body)
+    }
+
+    /// A body that the server has taken, for another prompt and with further settings.
+    pub(crate) fn adapt(body: &Body, prompt: &Prompt, settings: &Settings) -> Result<Body> {
+        settings.clone().or_neutral(MAX_VOCABULARY, MAX_VOCABULARY)?;
+        let mut fields = fields_of(settings);
+        // A server that refused the seed at temperature 0 would refuse it again.
+        if !body.is_empty() && !body.contains_key("seed") && *fields.get("temperature").unwrap_or(&body["temperature"]) == 0.0 {
+            fields.shift_remove("seed");
+        }
+        if let Some(limit) = fields.shift_remove("max_tokens") {
+            fields.insert(token_limit_name(body).into(), limit);
+        }
+        if let Some(format) = response_format(settings) {
+            fields.shift_remove("structured_outputs");
+            fields.insert("response_format".into(), format);
+        }
+        let mut body = with(body, fields);
+        body.retain(|name, _| name != "chat_template_kwargs" && !OWN_PARAMETERS.contains(&name.as_str()));
+        if let Prompt::Chat(chat) = prompt {
+            let (own, variables): (Body, Body) =
+                chat.arguments.clone().into_iter().partition(|(name, _)| OWN_PARAMETERS.contains(&name.as_str()));
+            body.extend(own);
+            body.extend((!variables.is_empty()).then(|| ("chat_template_kwargs".into(), variables.into())));
+        }
+        // The two endpoints ask for log-probabilities in different ways.
+        match (body.get("logprobs").cloned(), matches!(prompt, Prompt::Chat(_))) {
+            (Some(Value::Bool(true)), false) => body["logprobs"] = body.shift_remove("top_logprobs").unwrap_or(1.into()),
+            (Some(count @ Value::Number(_)), true) => body = with(&body, [("logprobs", true.into()), ("top_logprobs", count)]),
+            _ => {}
         }
         Ok(body)
     }
@@ -79,7 +121,7 @@ impl Remote {
         }
     }
 
-    pub(super) async fn complete(&self, body: &Body, prompt: &Prompt) -> Result<Reply, RequestError> {
+    pub(crate) async fn complete(&self, body: &Body, prompt: &Prompt) -> Result<Reply, RequestError> {
         let field = match prompt {
             Prompt::Chat(chat) => ("messages", json!(chat.messages)),
             Prompt::Text(text) => ("prompt", json!(text)),
@@ -88,7 +130,7 @@ impl Remote {
         self.client.complete(&with(body, [field]), token_limit(body) as usize).await
     }
 
-    pub(super) fn error(&self, problem: &str) -> Error {
+    pub(crate) fn error(&self, problem: &str) -> Error {
         Error::Request(format!("{}: {problem}", self.client.url()))
     }
 }
@@ -101,6 +143,15 @@ impl Setup {
     }
 }
 
+/// A constraint as the protocol writes it, if it can.
+fn response_format(settings: &Settings) -> Option<Value> {
+    match settings.structured_outputs.as_ref()?.as_ref().filter(|constraint| constraint.reasoning().is_none())?.form() {
+        ConstraintForm::Json(schema) => Some(json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}})),
+        ConstraintForm::JsonObject => Some(json!({"type": "json_object"})),
+        _ => None,
+    }
+}
+
 /// `body` with these fields added or replaced.
 pub(super) fn with<Name: Into<String>>(body: &Body, fields: impl IntoIterator<Item = (Name, Value)>) -> Body {
     body.clone().into_iter().chain(fields.into_iter().map(|(name, value)| (name.into(), value))).collect()
@@ -108,7 +159,7 @@ pub(super) fn with<Name: Into<String>>(body: &Body, fields: impl IntoIterator<It
 
 /// The name under which this server takes the most tokens to generate.
 fn token_limit_name(body: &Body) -> &'static str {
-    if body.contains_key("max_tokens") { "max_tokens" } else { "max_completion_tokens" }
+    if body.contains_key("max_completion_tokens") { "max_completion_tokens" } else { "max_tokens" }
 }
 
 pub(super) fn token_limit(body: &Body) -> u64 {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::request::{Body, Remote, token_limit, with, with_token_limit};
+use super::request::{Body, OwnPrompt, Remote, token_limit, with, with_token_limit};
 use super::workload::{Case, PlannedRequest};
 use crate::Result;
 use crate::checkpoint::digest_of;
@@ -28,6 +28,8 @@ const LATEST_ARRIVAL: Duration = Duration::from_secs(1);
 /// Makes and sends the requests of one audit.
 pub(super) struct Traffic<'a> {
     remote: &'a Remote,
+    /// The user's prompts, if there is a file of them, each with its body.
+    prompts: Vec<(&'a OwnPrompt, Body)>,
     /// The user's request, as the server takes it.
     pub body: Body,
     /// Makes the long prompts new to the server, even if it was audited before.
@@ -42,9 +44,11 @@ pub(super) struct Traffic<'a> {
 }
 
 impl<'a> Traffic<'a> {
-    pub fn new(remote: &'a Remote, body: Body, first: &Reply) -> Result<Self> {
+    pub fn new(remote: &'a Remote, prompts: &'a [OwnPrompt], body: Body, first: &Reply) -> Result<Self> {
+        let with_body = |own: &'a OwnPrompt| Ok((own, Remote::adapt(&body, &own.prompt, &own.settings)?));
         Ok(Self {
             remote,
+            prompts: prompts.iter().map(with_body).collect::<Result<_>>()?,
             body,
             salt: Settings::random_seed()?,
             calibration: Cell::new(None),
@@ -68,8 +72,20 @@ impl<'a> Traffic<'a> {
         }));
     }
 
+    fn own(&self, case: Case) -> Option<&(&OwnPrompt, Body)> {
+        if let Case::Own(index) = case { self.prompts.get(index) } else { None }
+    }
+
+    /// What a report calls a case.
+    pub fn name(&self, case: Case, prompt_tokens: Option<usize>) -> String {
+        self.own(case).map_or_else(|| case.name(prompt_tokens), |(own, _)| own.name.clone())
+    }
+
     /// What every run of a case sends.
     pub fn request(&self, case: Case) -> (Body, Prompt) {
+        if let Some((own, body)) = self.own(case) {
+            return (body.clone(), own.prompt.clone());
+        }
         let body = match case {
             Case::Seeded if self.body["temperature"] == 0.0 => {
                 with(&self.body, [("temperature", SEEDED_TEMPERATURE.into())])
@@ -77,7 +93,7 @@ impl<'a> Traffic<'a> {
             _ => self.body.clone(),
         };
         let prompt = match case {
-            Case::Main | Case::Seeded => self.remote.prompt.clone(),
+            Case::Own(_) | Case::Seeded => self.remote.prompt.clone(),
             Case::Long(tokens) => self.filler(self.salt + tokens as u64, self.words_for(tokens)),
         };
         (body, prompt)

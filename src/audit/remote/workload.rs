@@ -36,8 +36,8 @@ const OPENING_LOAD: usize = 8;
 /// A request whose runs are compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Case {
-    /// The user's.
-    Main,
+    /// One of the user's, by its index.
+    Own(usize),
     /// The user's, sampled with a seed.
     Seeded,
     /// A prompt of about this many tokens.
@@ -45,10 +45,13 @@ pub(super) enum Case {
 }
 
 impl Case {
+    /// The first of the user's.
+    pub const MAIN: Self = Self::Own(0);
+
     /// What a report calls it.
     pub fn name(self, prompt_tokens: Option<usize>) -> String {
         match (self, prompt_tokens) {
-            (Self::Main, _) => "the prompt".into(),
+            (Self::Own(_), _) => "the prompt".into(),
             (Self::Seeded, _) => "the prompt with a seed".into(),
             (Self::Long(_), Some(tokens)) => format!("a prompt of {tokens} tokens"),
             (Self::Long(tokens), None) => format!("a prompt of about {tokens} tokens"),
@@ -88,14 +91,40 @@ impl PlannedRequest {
 
 /// The waves of an audit of exactly `runs` runs. The first is the user's request alone.
 pub(super) fn waves(runs: usize, max_in_flight: usize) -> impl Iterator<Item = Wave> {
-    // No one wave may use up a short audit's runs.
-    let most = max_in_flight.min((runs / 3).max(2));
-    let sizes = [most, 2, most / 2, 3, most / 4, most * 3 / 4, 5, most / 8].map(|size| size.max(2).min(most));
+    let sizes = sizes(runs, max_in_flight);
     let rounds = sizes.into_iter().cycle().zip(LENGTHS.into_iter().cycle());
-    let all =
-        opening(most, max_in_flight).into_iter().chain(rounds.flat_map(|(size, length)| round(size, length))).flatten();
-    // The last wave loses the runs that are too many, and keeps its neighbours.
-    all.scan(runs, |runs_left, mut wave| {
+    let later = rounds.flat_map(|(size, length)| round(size, length));
+    up_to(runs, opening(sizes[0], max_in_flight).into_iter().chain(later))
+}
+
+/// The waves of an audit of the user's `count` prompts. Each is sent alone, and then in every round among the others.
+pub(super) fn waves_of_prompts(count: usize, runs: usize, max_in_flight: usize) -> impl Iterator<Item = Wave> {
+    let each_alone = move |factor| (0..count).map(move |index| alone(factor, Case::Own(index)));
+    // If there are runs to spare, what a prefix cache changes is told apart from what a load does.
+    let warm = each_alone(WARM).filter(move |_| runs >= 5 * count + 8);
+    let round = move |(size, turn): (usize, usize)| {
+        let cases: Vec<Case> = (0..count).map(|index| Case::Own((turn + index) % count)).collect();
+        let among_others = |cases: &[Case]| {
+            let neighbours = size.max(max_in_flight.min(OPENING_LOAD)) - cases.len();
+            together(NEIGHBOURS, cases, cases.len(), neighbours)
+        };
+        let mut waves: Vec<_> = cases.chunks((size * 3 / 4).max(1)).map(among_others).collect();
+        waves.extend([together(CONCURRENCY, &cases[..1], size.min(OPENING_LOAD / 2), 0), alone(REPETITION, cases[0])]);
+        waves
+    };
+    let rounds = sizes(runs, max_in_flight).into_iter().cycle().zip(0..).flat_map(round);
+    up_to(runs, each_alone(BASELINE).chain(warm).chain(rounds))
+}
+
+/// The requests in flight in each round, the most first. No one wave may use up a short audit's runs.
+fn sizes(runs: usize, max_in_flight: usize) -> [usize; 8] {
+    let most = max_in_flight.min((runs / 3).max(2));
+    [most, 2, most / 2, 3, most / 4, most * 3 / 4, 5, most / 8].map(|size| size.max(2).min(most))
+}
+
+/// The waves that hold `runs` runs. The last loses the runs that are too many, and keeps its neighbours.
+fn up_to(runs: usize, waves: impl Iterator<Item = Option<Wave>>) -> impl Iterator<Item = Wave> {
+    waves.flatten().scan(runs, |runs_left, mut wave| {
         if *runs_left == 0 {
             return None;
         }
@@ -133,11 +162,11 @@ fn round(size: usize, length: usize) -> impl Iterator<Item = Option<Wave>> {
 }
 
 fn own_prompt(size: usize) -> impl Iterator<Item = Option<Wave>> {
-    settled(REPETITION, Case::Main).into_iter().chain([
+    settled(REPETITION, Case::MAIN).into_iter().chain([
         alone(BASELINE, Case::Seeded),
         alone(SEED, Case::Seeded),
-        together(CONCURRENCY, &[Case::Main], size, 0),
-        mixed(NEIGHBOURS, &[Case::Main], size),
+        together(CONCURRENCY, &[Case::MAIN], size, 0),
+        mixed(NEIGHBOURS, &[Case::MAIN], size),
         mixed(LOADED_SEED, &[Case::Seeded], size.min(16)),
     ])
 }

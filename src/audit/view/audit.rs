@@ -1,10 +1,10 @@
 //! An audit's report for people.
 
-use super::common::{facts, failure_notes, prompt_text};
-use crate::audit::findings::{AuditedRequest, BatchTally, Divergence, Evidence, Operation, Output};
-use crate::audit::report::{Report, Verdict};
-use crate::audit::words::{counted, grouped};
-use crate::html::{self, Block, Chart, Series, Table, Tone};
+use super::common::{facts, failure_notes};
+use crate::audit::findings::{AuditedRequest, BatchTally, Divergence, Evidence, LongContext, Operation, Output};
+use crate::audit::report::Report;
+use crate::audit::words::{counted, grouped, prompt_text, shortened};
+use crate::html::{self, Block, Chart, Quote, Series, Table};
 
 /// The outputs of one request that a page shows. The JSON has them all.
 const MOST_OUTPUTS: usize = 200;
@@ -17,11 +17,11 @@ impl Report {
         let counts = [
             (Some(findings.runs), "run", ""),
             (findings.batch_sizes.as_ref().map(Vec::len), "batch size", ""),
-            (Some(findings.requests.len()).filter(|&count| count > 1), "request", " compared"),
+            (Some(findings.counted_requests().len()).filter(|&count| count > 1), "request", " compared"),
             (
                 Some(findings.distinct_outputs),
                 "distinct output",
-                if findings.requests.len() > 1 { " at most for each" } else { "" },
+                if findings.counted_requests().len() > 1 { " at most for each" } else { "" },
             ),
             (findings.distinct_digests, "distinct digest", ""),
             (control, "digest", " in the control"),
@@ -45,10 +45,32 @@ impl Report {
         Table::new(&["Varied", "Runs", "Differed", "How"], rows)
     }
 
+    /// How each of the user's prompts fared, those that vary first; `None` if there is only one.
+    pub fn prompts(&self) -> Option<Table> {
+        let mut requests: Vec<&AuditedRequest> = self.findings.own_requests().filter(|own| own.diverged_runs.is_some()).collect();
+        requests.sort_by_key(|request| !request.varies());
+        let rows = requests.iter().map(|request| {
+            let verdict = match (request.varies(), request.runs(), request.outputs.len()) {
+                (true, _, 1) => "varies in its numbers",
+                (true, ..) => "varies",
+                (false, ..2, _) => "not repeated",
+                (false, ..) => "same",
+            };
+            let counts = [request.runs(), request.diverged_runs.unwrap_or(0), request.outputs.len()].map(grouped);
+            [request.name.clone(), verdict.into()].into_iter().chain(counts).collect::<Vec<_>>()
+        });
+        (requests.len() > 1).then(|| Table::new(&["Prompt", "Result", "Runs", "Differed", "Distinct outputs"], rows))
+    }
+
     /// Where the first divergence arose, how the control fared and which runs failed, a paragraph each.
     pub fn notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
         notes.extend(self.findings.first_divergence.as_ref().map(|divergence| self.explain(divergence)));
+        notes.extend(self.findings.long_context.as_ref().map(|&LongContext { prompt_tokens, runs, diverged_runs }| {
+            let (runs, tokens) = (counted(runs, "further run"), counted(prompt_tokens, "token"));
+            let differed = if diverged_runs == 0 { "none".into() } else { grouped(diverged_runs) };
+            format!("Long contexts: of {runs} with a prompt of {tokens}, {differed} differed.")
+        }));
         if let Some(digests) = self.control.distinct_digests.filter(|_| !self.setup.control) {
             let (runs, digests) = (counted(self.control.runs, "short run"), counted(digests, "digest"));
             notes.push(format!(
@@ -89,7 +111,7 @@ impl Report {
             None => format!("in a batch of {batch_size}"),
         };
         let mut text = format!("Run {run}, {company}, was the first to differ");
-        if let Some(audited) = self.findings.requests.get(request).filter(|_| self.findings.requests.len() > 1) {
+        if let Some(audited) = self.findings.requests.get(request).filter(|_| request > 0 || self.findings.counted_requests().len() > 1) {
             text += &format!(" ({})", audited.name);
         }
         text += &step.map_or(".".into(), |step| format!(", at step {step}."));
@@ -107,38 +129,32 @@ impl Report {
     /// One self-contained page.
     pub fn to_html(&self) -> String {
         let findings = &self.findings;
-        let (tone, headline) = match self.verdict {
-            Verdict::Identical => (Tone::Good, "Identical"),
-            Verdict::Diverged => (Tone::Bad, "Diverged"),
-            Verdict::Inconclusive => (Tone::Unsure, "Inconclusive"),
-        };
         let method = match findings.evidence {
             Evidence::Logits => "a digest, which is a hash of every score (logit) that the model gave at every step",
             Evidence::Logprobs => "its text and by the log-probabilities that the server reported",
             Evidence::Text => "its text alone, which hides most differences in the arithmetic",
         };
-        let mut blocks = vec![
-            Block::Banner(tone, headline.into(), self.summary.clone()),
-            Block::Figures(self.figures()),
-            Block::paragraph(format!(
-                "This audit sent the same request again and again to {}, and changed the conditions around it. Each \
-                 run was compared with the first by {method}. Runs, steps, positions and layers count from 0.",
-                self.setup.describe()
-            )),
-        ];
+        let mut blocks = self.overview();
+        blocks.extend([Block::heading("The runs"), self.tally(), self.chart(&findings.by_batch_size)]);
+        blocks.push(Block::paragraph(format!(
+            "Each run was compared with the first run of its request by {method}. Runs, steps, positions and layers \
+             count from 0."
+        )));
         blocks.extend(self.notes().into_iter().map(Block::Paragraph));
-        blocks.extend([Block::heading("What was varied"), Block::Table(self.conditions())]);
-        blocks.extend([Block::heading("Divergence by batch size"), self.chart(&findings.by_batch_size)]);
+        blocks.extend(self.prompts().into_iter().flat_map(|table| [Block::heading("The prompts"), Block::Table(table)]));
+        let overlap = "One run can be in several rows, so they don't add up to the counts above.";
+        blocks.extend([Block::heading("What was varied"), Block::paragraph(overlap), Block::Table(self.conditions())]);
         if !findings.not_tested.is_empty() {
             let reasons = findings.not_tested.iter().map(|item| (item.factor.clone(), item.reason.clone()));
             blocks.extend([Block::heading("Not tested"), Block::Facts(reasons.collect())]);
         }
-        if self.control.runs > 0 && !self.setup.control {
-            blocks.extend(self.control_blocks());
-        }
-        blocks.extend(findings.requests.iter().flat_map(request_blocks));
         blocks
             .extend(findings.digest.iter().flat_map(|digest| [Block::heading("Digest"), Block::Code(digest.clone())]));
+        blocks.push(Block::heading("Details"));
+        blocks.extend(findings.requests.iter().flat_map(request_blocks));
+        if self.control.runs > 0 && !self.setup.control {
+            blocks.extend(Block::folded("The control", self.control_blocks()));
+        }
         blocks.extend(self.setup.blocks(self.command.as_ref()));
         html::page(&format!("Reproducibility audit of {}", self.setup.answering_model()), &blocks)
     }
@@ -146,17 +162,16 @@ impl Report {
     fn control_blocks(&self) -> Vec<Block> {
         let purpose = "To show that this audit can fail, a short one ran on the same kernels, made on purpose to \
                        change their order of summation with the size of the batch.";
-        let mut blocks = vec![Block::heading("The control"), Block::paragraph(purpose)];
+        let mut blocks = vec![Block::paragraph(purpose)];
         blocks.extend(self.control.first_divergence.as_ref().map(|first| Block::Paragraph(self.explain(first))));
         blocks.push(self.chart(&self.control.by_batch_size));
         blocks
     }
 
     fn chart(&self, tallies: &[BatchTally]) -> Block {
-        let series = |name: &str, count: fn(&BatchTally) -> usize| {
-            let share =
-                |t: &BatchTally| 100.0 * count(t) as f64 / (t.identical + t.other_numbers + t.other_output) as f64;
-            Series { name: name.into(), values: tallies.iter().map(share).collect() }
+        let series = |name: &str, count: fn(&BatchTally) -> usize| Series {
+            name: format!("{name} ({})", grouped(tallies.iter().map(count).sum())),
+            values: tallies.iter().map(|tally| count(tally) as f64).collect(),
         };
         let series = vec![
             series("same as the first run", |tally| tally.identical),
@@ -166,7 +181,7 @@ impl Report {
         let x =
             if self.findings.batch_sizes.is_some() { "largest batch that a run was in" } else { "requests in flight" };
         let sizes = tallies.iter().map(|tally| tally.batch_size.to_string()).collect();
-        Block::Chart(Chart::stacked([x, "% of runs"], sizes, series))
+        Block::Chart(Chart::stacked([x, "runs"], sizes, series))
     }
 }
 
@@ -183,10 +198,7 @@ fn explain_operation(operation: &Operation) -> String {
 
 fn request_blocks(audited: &AuditedRequest) -> Vec<Block> {
     let length = audited.prompt_tokens.map(|tokens| format!(", {} as the model saw it", counted(tokens, "token")));
-    let mut blocks = vec![
-        Block::heading(format!("Outputs for {}", audited.name)),
-        Block::quote(format!("Prompt{}", length.unwrap_or_default()), prompt_text(&audited.prompt)),
-    ];
+    let mut blocks = vec![Block::quote(format!("Prompt{}", length.unwrap_or_default()), prompt_text(&audited.prompt))];
     let mut outputs: Vec<&Output> = audited.outputs.iter().collect();
     outputs.sort_by_key(|output| (output.branch.is_some(), std::cmp::Reverse(output.count)));
     blocks.extend(outputs.iter().take(MOST_OUTPUTS).map(|output| output_block(output)));
@@ -196,17 +208,23 @@ fn request_blocks(audited: &AuditedRequest) -> Vec<Block> {
             counted(rest, "rarer output")
         )));
     }
-    blocks.extend([Block::heading(format!("Parameters for {}", audited.name)), facts(&audited.parameters)]);
-    blocks
+    blocks.extend(Block::folded("Parameters", [facts(&audited.parameters)]));
+    let (outputs, runs) = (counted(outputs.len(), "output"), counted(audited.runs(), "run"));
+    Block::folded(format!("{outputs} in {runs} of {}", audited.name), blocks)
 }
 
 fn output_block(Output { text, count, branch }: &Output) -> Block {
     let runs = counted(*count, "run");
     let Some(branch) = branch else { return Block::quote(format!("{runs}, the first among them"), text) };
     let shared = branch.tokens.map_or(counted(branch.characters, "character"), |tokens| counted(tokens, "token"));
-    Block::Quote {
-        caption: format!("{runs}; it branches from the first output after {shared}"),
-        plain: text.chars().take(branch.characters).collect(),
-        marked: text.chars().skip(branch.characters).collect(),
-    }
+    let caption = format!("{runs}; it branches from the first output after {shared}");
+    Block::Quotes(vec![output_quote(caption, text, branch.characters, 0, usize::MAX)])
+}
+
+/// Up to `most` characters of an output from `first` on. Those from `shared` on are highlighted.
+pub(super) fn output_quote(caption: String, text: &str, shared: usize, first: usize, most: usize) -> Quote {
+    let dots = if first > 0 { "..." } else { "" };
+    let plain = dots.chars().chain(text.chars().take(shared).skip(first)).collect();
+    let marked = shortened(&text.chars().skip(shared).collect::<String>(), most - (shared - first));
+    Quote::new(caption, [(plain, false), (marked, true)])
 }

@@ -4,9 +4,8 @@ use serde_json::{Map, Value};
 
 use crate::audit::findings::Failure;
 use crate::audit::setup::{NotApplied, Setup, fields_of};
-use crate::audit::words::counted;
+use crate::audit::words::{counted, plain};
 use crate::html::Block;
-use crate::text::Prompt;
 
 impl Setup {
     /// The model and where it ran, in a line.
@@ -29,16 +28,12 @@ impl Setup {
         let mut fields = fields_of(self);
         // The notes have these in words.
         fields.shift_remove("not_applied");
-        let mut blocks = vec![Block::heading("Setup"), facts(&fields)];
+        let mut blocks = Block::folded("Setup", [facts(&fields)]);
         if let Some(command) = command {
             blocks.extend([Block::heading("To repeat it"), Block::Code(command.clone())]);
         }
         blocks
     }
-}
-
-fn plain(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
 /// Each field that has a value, under the name that the JSON gives it.
@@ -49,15 +44,6 @@ pub(super) fn facts(fields: &Map<String, Value>) -> Block {
     };
     let known = fields.iter().flat_map(flatten).filter(|(_, value)| !value.is_null());
     Block::Facts(known.map(|(name, value)| (name, plain(&value))).collect())
-}
-
-pub(super) fn prompt_text(prompt: &Prompt) -> String {
-    let turn = |message: &Value| format!("{}: {}", plain(&message["role"]), plain(&message["content"]));
-    match prompt {
-        Prompt::Text(text) => text.clone(),
-        Prompt::Chat(chat) => chat.messages.iter().map(turn).collect::<Vec<_>>().join("\n"),
-        Prompt::TokenIds(ids) => format!("{ids:?}"),
-    }
 }
 
 pub(super) fn failure_notes(failures: &[Failure], noun: &str) -> impl Iterator<Item = String> {

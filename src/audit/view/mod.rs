@@ -2,4 +2,5 @@
 
 mod audit;
 mod common;
+mod overview;
 mod sweep;

@@ -1,9 +1,9 @@
 //! A sweep's report for people.
 
-use super::common::{facts, failure_notes, prompt_text};
+use super::common::{facts, failure_notes};
 use crate::audit::first_token::SamplerStage;
 use crate::audit::sweep_report::{Answer, SweepReport, TemperatureRuns};
-use crate::audit::words::{counted, grouped};
+use crate::audit::words::{counted, grouped, prompt_text};
 use crate::html::{self, Block, Chart, Series, Table, Tone};
 
 impl TemperatureRuns {
@@ -34,25 +34,37 @@ impl SweepReport {
 
     /// The probabilities of the likeliest first tokens after each stage of the sampler, if they are known.
     pub fn first_token_table(&self) -> Option<Table> {
-        let row = |stage: String, kept: usize, probabilities: &[f64]| -> Vec<String> {
-            let percent = |&p: &f64| if p == 0.0 { String::new() } else { format!("{:.1}%", 100.0 * p) };
-            [stage, grouped(kept)].into_iter().chain(probabilities.iter().map(percent)).collect()
-        };
         let own: Vec<f64> = self.first_tokens.iter().map(|token| token.probability).collect();
-        let stages = self.temperatures.iter().flat_map(|at| &at.first_token);
-        let stages = stages.map(|stage| row(label(stage), stage.tokens_kept, &stage.probabilities));
+        let stages = self.stages().filter(|(_, stage)| stage.applied).map(|(_, stage)| {
+            let label = if stage.stage == "temperature" { setting(stage) } else { format!("+ {}", setting(stage)) };
+            row(label, stage.tokens_kept, &stage.probabilities)
+        });
         let rows = [row("the model".into(), self.known_tokens, &own)].into_iter().chain(stages);
-        let mut table = Table::new(&["First token", "Tokens left"], rows);
+        self.token_table("First token", rows).filter(|_| !own.is_empty())
+    }
+
+    /// What each filter that was off would have done by itself, at a usual setting.
+    pub fn unapplied_table(&self) -> Option<Table> {
+        let rows = self.stages().filter(|(_, stage)| !stage.applied).map(|(temperature, stage)| {
+            row(format!("{} at temperature {temperature}", setting(stage)), stage.tokens_kept, &stage.probabilities)
+        });
+        self.token_table("Not applied; each by itself", rows)
+    }
+
+    /// Each stage, after its temperature.
+    fn stages(&self) -> impl Iterator<Item = (f64, &SamplerStage)> {
+        self.temperatures.iter().flat_map(|at| at.first_token.iter().map(|stage| (at.temperature, stage)))
+    }
+
+    fn token_table(&self, title: &str, rows: impl Iterator<Item = Vec<String>>) -> Option<Table> {
+        let mut table = Table::new(&[title, "Tokens left"], rows);
         table.header.extend(self.token_names());
-        (!own.is_empty()).then_some(table)
+        (!table.rows.is_empty()).then_some(table)
     }
 
     /// What a reader of the tables must know, a paragraph each.
     pub fn notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
-        if self.temperatures.iter().flat_map(|at| &at.first_token).any(|stage| !stage.applied) {
-            notes.push("A filter in brackets was off. Its row shows what that setting would have done.".into());
-        }
         if self.setup.url.is_some() && self.known_tokens > 0 {
             notes.push(format!(
                 "The shares are among the {} that the server reports.",
@@ -100,12 +112,16 @@ impl SweepReport {
                 Block::Table(table),
             ]);
         }
+        if let Some(table) = self.unapplied_table() {
+            let apart = "These filters were off, and changed no answer. Each row shows what that one alone would have done.";
+            blocks.extend(Block::folded("Filters that were not applied", [Block::paragraph(apart), Block::Table(table)]));
+        }
         blocks.extend(self.notes().into_iter().map(Block::Paragraph));
         for at in &self.temperatures {
             blocks.push(Block::heading(format!("Answers at temperature {}", at.temperature)));
             blocks.extend(at.extremes().into_iter().map(|(caption, text)| Block::quote(caption, text)));
         }
-        blocks.extend([Block::heading("Parameters"), facts(&self.parameters)]);
+        blocks.extend(Block::folded("Parameters", [facts(&self.parameters)]));
         blocks.extend(self.setup.blocks(self.command.as_ref()));
         html::page(&format!("Temperature sweep of {}", self.setup.answering_model()), &blocks)
     }
@@ -133,11 +149,11 @@ impl SweepReport {
     }
 }
 
-fn label(SamplerStage { stage, value, applied, .. }: &SamplerStage) -> String {
-    let setting = format!("{} {value}", stage.replace('_', "-"));
-    match (stage.as_str(), applied) {
-        ("temperature", _) => setting,
-        (_, true) => format!("+ {setting}"),
-        (_, false) => format!("(+ {setting})"),
-    }
+fn setting(SamplerStage { stage, value, .. }: &SamplerStage) -> String {
+    format!("{} {value}", stage.replace('_', "-"))
+}
+
+fn row(label: String, tokens_kept: usize, probabilities: &[f64]) -> Vec<String> {
+    let percent = |&p: &f64| if p == 0.0 { String::new() } else { format!("{:.1}%", 100.0 * p) };
+    [label, grouped(tokens_kept)].into_iter().chain(probabilities.iter().map(percent)).collect()
 }

@@ -1,0 +1,133 @@
+//! A receipt or a server's answer, in the one form that is compared.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::Token;
+use crate::audit::fields_of;
+use crate::receipt::Receipt;
+use crate::text::Prompt;
+use crate::{Error, Result};
+
+/// The version of [`ServerAnswer`] that this release writes.
+pub(super) const SERVER_VERSION: u32 = 1;
+
+/// What a snapshot keeps of a server's answer. Every later release must read it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct ServerAnswer {
+    pub version: u32,
+    /// The `model` that was asked for, and the `served_model` and `fingerprint` that answered.
+    pub server: Map<String, Value>,
+    pub prompt: Prompt,
+    /// The settings that were sent, and the `sample`.
+    pub sampling: Map<String, Value>,
+    pub text: String,
+    /// Both are empty if the server gave no log-probabilities.
+    pub tokens: Vec<String>,
+    pub logprobs: Vec<f64>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Answer {
+    pub prompt: Prompt,
+    /// Empty for a server's answer.
+    pub prompt_token_ids: Vec<u32>,
+    pub sample: u64,
+    pub settings: Map<String, Value>,
+    pub model: Map<String, Value>,
+    /// The hashes of the tokenizer and the template, and the end tokens. Each version of receipt has its own rule
+    /// for them.
+    pub text_rules: Option<(u32, Map<String, Value>)>,
+    pub text: String,
+    pub tokens: Vec<Token>,
+    /// What else tells two results apart.
+    pub evidence: Map<String, Value>,
+}
+
+impl Answer {
+    pub fn parse(record: &str) -> Result<Self> {
+        Receipt::parse(record).map(|receipt| Self::from(&receipt)).or_else(|error| {
+            match serde_json::from_str::<ServerAnswer>(record) {
+                Ok(answer) if answer.version == SERVER_VERSION => Ok(Self::from(&answer)),
+                Ok(_) => Err(Error::Request("it is a server's answer in a later version of the format".into())),
+                Err(_) => Err(error),
+            }
+        })
+    }
+
+    /// Its seed, which a receipt writes as text.
+    pub fn seed(&self) -> Option<u64> {
+        let seed = self.settings.get("seed")?;
+        seed.as_u64().or_else(|| seed.as_str()?.parse().ok())
+    }
+
+    /// Whether a token means the same in both.
+    pub fn has_vocabulary_of(&self, other: &Self) -> bool {
+        let tokenizer = |answer: &Self| answer.text_rules.as_ref().map(|(_, rules)| rules["tokenizer"].clone());
+        self.prompt_token_ids == other.prompt_token_ids || tokenizer(self) == tokenizer(other)
+    }
+}
+
+impl From<&Receipt> for Answer {
+    fn from(receipt: &Receipt) -> Self {
+        let Receipt { numerics, model, .. } = receipt;
+        let template = model.template.as_ref().filter(|_| matches!(receipt.prompt, Prompt::Chat(_)));
+        let token = |(&id, &logprob): (&u32, &f32)| Token { id: Some(id), text: None, logprob: logprob.into() };
+        let mut settings = fields_of(&receipt.sampling);
+        // As text, since the order of a schema's properties counts.
+        if let Some(constraint) = settings.get_mut("structured_outputs") {
+            *constraint = constraint.to_string().into();
+        }
+        let rest = json!([receipt.token_ids, receipt.logprobs, receipt.step_digests]).to_string();
+        Self {
+            prompt: receipt.prompt.clone(),
+            prompt_token_ids: receipt.prompt_token_ids.clone(),
+            sample: receipt.sampling.sample,
+            settings,
+            model: members([
+                ("numerics", format!("{} {} {}", numerics.profile, numerics.version, numerics.operand).into()),
+                ("weights", json!(model.weights)),
+                ("config", json!(model.config)),
+            ]),
+            text_rules: Some((
+                receipt.version,
+                members([
+                    ("tokenizer", json!(model.tokenizer)),
+                    ("template", json!(template)),
+                    ("end_tokens", json!(model.end_tokens)),
+                ]),
+            )),
+            text: receipt.text.clone(),
+            tokens: receipt.token_ids.iter().zip(&receipt.logprobs).map(token).collect(),
+            evidence: members([
+                ("finish_reason", json!(receipt.finish_reason)),
+                ("digest", json!(receipt.digest)),
+                (STEPS, blake3::hash(rest.as_bytes()).to_string().into()),
+            ]),
+        }
+    }
+}
+
+/// The key of the evidence that stands for all of a receipt's lists.
+pub(super) const STEPS: &str = "steps";
+
+impl From<&ServerAnswer> for Answer {
+    fn from(answer: &ServerAnswer) -> Self {
+        let token = |(text, &logprob): (&String, &f64)| Token { id: None, text: Some(text.clone()), logprob };
+        Self {
+            prompt: answer.prompt.clone(),
+            prompt_token_ids: Vec::new(),
+            sample: answer.sampling.get("sample").and_then(Value::as_u64).unwrap_or(0),
+            settings: answer.sampling.clone(),
+            model: answer.server.clone(),
+            text_rules: None,
+            text: answer.text.clone(),
+            tokens: answer.tokens.iter().zip(&answer.logprobs).map(token).collect(),
+            evidence: Map::new(),
+        }
+    }
+}
+
+pub(super) fn members<const N: usize>(pairs: [(&str, Value); N]) -> Map<String, Value> {
+    pairs.into_iter().map(|(name, value)| (name.into(), value)).collect()
+}
