@@ -4,6 +4,7 @@
 mod command;
 mod local;
 mod pages;
+mod reach;
 mod stored;
 mod sweep;
 

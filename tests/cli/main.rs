@@ -2,9 +2,11 @@
 #![cfg(feature = "cli")]
 
 mod batch;
+mod check;
 mod commands;
 mod files;
 mod gguf;
+mod habits;
 mod hub;
 #[cfg(target_os = "linux")]
 mod limits;

@@ -1,5 +1,6 @@
 //! `audit --url` and `sweep --url`, on our own server and on stand-ins.
 
+mod prompts;
 mod verdicts;
 
 use std::process::{Command, Output, Stdio};
