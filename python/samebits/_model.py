@@ -5,6 +5,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from . import _native
@@ -77,6 +78,36 @@ class Model:
 
     def _generate(self, lines: list[str], framing: str, keep_going: bool, seed: int, first: int = 0) -> list[Receipt]:
         return [json.loads(line) for line in self._engine.generate(lines, framing, keep_going, seed, first)]
+
+    def check(
+        self,
+        prompts: Prompt | Iterable[Prompt] | Mapping[str, Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        snapshot: str | os.PathLike[str],
+        update: bool = False,
+        raw: bool = False,
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        date: str | None = None,
+    ) -> dict[str, Any]:
+        """Compares answers with a file of receipts, and returns what `samebits check --json` prints.
+
+        The keys of a mapping are its prompts' ids. The result's `text` is the report for people. With `update`, the
+        file gets the new answers.
+        """
+        if isinstance(prompts, Mapping):
+            unnamed = request_lines(list(prompts.values()), sampling_params, keep_going=False)
+            lines = [f'{{"id": {to_json(name)}, {line[1:]}' for name, line in zip(prompts, unnamed, strict=True)]
+        else:
+            lines = request_lines(prompts, sampling_params, keep_going=False)
+        if not lines:
+            raise ValueError("there are no prompts to check")
+        path = Path(snapshot)
+        records = [] if update and not path.exists() else path.read_text("utf-8-sig").split("\n")
+        framing = framing_json(raw, system, chat_template_kwargs, date)
+        report, text = self._engine.check(lines, framing, [one.strip() for one in records], str(path) if update else None)
+        return {**json.loads(report), "text": text}
 
     def score(self, prompts: Prompt | Iterable[Prompt]) -> list[Score]:
         """The log-probability of each next token of one prompt or many. Text gets no chat template."""

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
-use samebits::audit::{Audit, DEFAULT_TOKENS};
+use samebits::audit::{Audit, DEFAULT_TOKENS, Progress};
 use samebits::batch::{Batch, Entry, Output, Record};
+use samebits::check::{Check, Prompts, Snapshot};
 use samebits::checkpoint::{Checkpoint, OpenOptions};
 use samebits::engine::{self, Limits, Queue};
 use samebits::html::PageFile;
@@ -106,6 +107,35 @@ impl Engine {
         })
     }
 
+    /// Compares the answers to `requests` with the lines of a snapshot, and writes the new one to `update`. Returns the
+    /// report as JSON and as text.
+    fn check(
+        &self,
+        py: Python<'_>,
+        requests: Vec<String>,
+        framing: &str,
+        snapshot: Vec<String>,
+        update: Option<PathBuf>,
+    ) -> Result<(String, String)> {
+        let framing = parse_framing(framing)?;
+        self.with(py, |engine, signals| {
+            let (mut prompts, mut old) = (Prompts::new()?, Snapshot::new()?);
+            (1..).zip(requests).try_for_each(|(line, request)| prompts.push(line, Entry::Json(request)))?;
+            let mut records = (1..).zip(snapshot).filter(|(_, record)| !record.is_empty());
+            records.try_for_each(|(line, record)| old.push(line, Entry::Json(record)))?;
+            let batch = Batch::new(engine, framing, Settings::default(), 1, Settings::random_seed()?)?;
+            let report = interruptible(signals, |progress| Check::new(old)?.run(engine, batch, &prompts, progress))?;
+            if let Some(case) = report.errors().next().transpose()? {
+                return Err(of_prompt(case.line - 1, Error::Request(case.error.unwrap_or_default())).into());
+            }
+            update.map(|path| report.update(&path)).transpose()?;
+            let mut json = Vec::new();
+            report.write_json(&mut json).map_err(PyErr::from)?;
+            let text = report.paragraphs().chain([Ok(report.summary())]).collect::<samebits::Result<Vec<_>>>()?;
+            Ok((String::from_utf8_lossy(&json).into_owned(), text.join("\n\n")))
+        })
+    }
+
     fn score(&self, py: Python<'_>, prompts: Vec<String>) -> Result<Vec<String>> {
         let framing = Framing { raw: true, ..Framing::default() };
         self.with(py, |engine, signals| {
@@ -164,18 +194,8 @@ impl Engine {
             let prompt = parse_prompt(prompt, &framing, engine.tokenizer())?;
             let job = Job::new(prompt, settings.resolve(engine.model().checkpoint())?, engine.tokenizer())?;
             let control = if control { Control::All } else { Control::Off };
-            let mut interruption = Ok(());
-            let report = Audit { runs, max_batch, control, ..Audit::new(job) }.run(engine, |_| {
-                signals.check().map_or_else(
-                    |error| {
-                        interruption = Err(error);
-                        ControlFlow::Break(())
-                    },
-                    ControlFlow::Continue,
-                )
-            });
-            interruption?;
-            let report = report?;
+            let audit = Audit { runs, max_batch, control, ..Audit::new(job) };
+            let report = interruptible(signals, |progress| audit.run(engine, progress))?;
             page.map(|page| page.write(&report.to_html())).transpose().map_err(PyErr::from)?;
             Ok(to_json(&report))
         })
@@ -199,6 +219,20 @@ impl Engine {
     }
 }
 
+/// Runs a job whose callback for progress stops it on Ctrl-C.
+fn interruptible<T>(
+    signals: &mut Signals,
+    job: impl FnOnce(&mut dyn FnMut(Progress) -> ControlFlow<()>) -> samebits::Result<T>,
+) -> Result<T> {
+    let mut interruption = None;
+    let result = job(&mut |_| {
+        interruption = signals.check().err();
+        if interruption.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    interruption.map_or(Ok(()), Err)?;
+    Ok(result?)
+}
+
 fn warnings(engine: &engine::Engine) -> Vec<String> {
     let unsupported = Settings::unsupported(engine.model().checkpoint()).join(", ");
     let unapplied =
@@ -209,7 +243,7 @@ fn warnings(engine: &engine::Engine) -> Vec<String> {
 
 fn parse_prompt(json: &str, framing: &Framing, tokenizer: &Tokenizer) -> samebits::Result<Prompt> {
     let value = serde_json::from_str(json).map_err(|error| Error::Request(format!("prompt can't be read: {error}")))?;
-    Input::read("prompt", value)?.framed(framing, tokenizer)
+    Input::read("prompt", value)?.framed(framing, Some(tokenizer))
 }
 
 fn parse_framing(json: &str) -> samebits::Result<Framing> {

@@ -246,8 +246,7 @@ mod tests {
         conditions.note(LOAD, [4]);
         for runs in requests {
             let prompt = crate::text::Prompt::TokenIds(Vec::new());
-            let request =
-                comparison.add_request(AuditedRequest::new(String::new(), prompt, None, Default::default()));
+            let request = comparison.add_request(AuditedRequest::new(String::new(), prompt, None, Default::default()));
             for run in *runs {
                 comparison.record(request, run, &conditions);
             }

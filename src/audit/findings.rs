@@ -69,9 +69,10 @@ pub struct LongContext {
 }
 
 impl Findings {
-    /// The requests that are the user's.
+    /// The requests that are the user's. In a report of release 0.1.0, that is the first.
     pub(super) fn own_requests(&self) -> impl Iterator<Item = &AuditedRequest> {
-        self.requests.iter().filter(|request| !request.is_filler)
+        let is_own = |request: &&AuditedRequest| !request.is_filler && request.diverged_runs.is_some();
+        self.requests.iter().take(1).chain(self.requests.iter().skip(1).filter(is_own))
     }
 
     /// The requests that [`runs`](Self::runs) counts.
@@ -83,7 +84,8 @@ impl Findings {
     pub(super) fn add_long_context(&mut self, mut long: Self) {
         let request = AuditedRequest { is_filler: true, ..long.requests.remove(0) };
         let (prompt_tokens, index) = (request.prompt_tokens.unwrap_or_default(), self.requests.len());
-        let divergence = long.first_divergence.map(|first| Divergence { request: index, run: self.runs + first.run, ..first });
+        let divergence =
+            long.first_divergence.map(|first| Divergence { request: index, run: self.runs + first.run, ..first });
         self.first_divergence = self.first_divergence.take().or(divergence);
         self.long_context = Some(LongContext { prompt_tokens, runs: long.runs, diverged_runs: long.diverged_runs });
         self.requests.push(request);
@@ -212,7 +214,12 @@ pub struct AuditedRequest {
 }
 
 impl AuditedRequest {
-    pub(super) fn new(name: String, prompt: Prompt, prompt_tokens: Option<usize>, parameters: Map<String, Value>) -> Self {
+    pub(super) fn new(
+        name: String,
+        prompt: Prompt,
+        prompt_tokens: Option<usize>,
+        parameters: Map<String, Value>,
+    ) -> Self {
         Self { name, prompt, prompt_tokens, parameters, outputs: Vec::new(), diverged_runs: Some(0), is_filler: false }
     }
 

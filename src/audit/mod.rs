@@ -19,7 +19,8 @@ mod view;
 mod words;
 
 pub use findings::{
-    AuditedRequest, BatchTally, Branch, Condition, Divergence, Evidence, Failure, Findings, LongContext, Operation, Output, Untested,
+    AuditedRequest, BatchTally, Branch, Condition, Divergence, Evidence, Failure, Findings, LongContext, Operation,
+    Output, Untested,
 };
 pub use first_token::{FirstToken, SamplerStage};
 pub use limits::{DEFAULT_TOKENS, MAX_PROMPTS};

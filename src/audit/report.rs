@@ -126,7 +126,8 @@ fn disagreement(findings: &Findings, setup: &Setup) -> String {
         let (short, long) = (counted(findings.runs, "run"), counted(prompt_tokens, "token"));
         return format!("{short} agreed, but {diverged_runs} of {runs} further runs, of a prompt of {long}, differed.");
     }
-    let (prompts, varying) = (findings.own_requests().count(), findings.own_requests().filter(|own| own.varies()).count());
+    let (prompts, varying) =
+        (findings.own_requests().count(), findings.own_requests().filter(|own| own.varies()).count());
     let share = (prompts > 1).then(|| format!(" {} of {} varied.", grouped(varying), counted(prompts, "prompt")));
     let in_output: usize = findings.by_batch_size.iter().map(|batch| batch.other_output).sum();
     let change = setup.change_of_server().map(|change| format!(", and {change}"));

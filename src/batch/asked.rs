@@ -54,3 +54,44 @@ impl Asked {
     }
 }
 
+fn read_json(json: &str, framing: &Framing, tokenizer: Option<&Tokenizer>, origin: &mut Origin) -> Result<Stated> {
+    let mut line = Fields::parse(json.as_bytes())?;
+    origin.id = line.take_raw("id").as_deref().map(origin::one_line);
+    origin.custom_id = line.take_raw("custom_id").as_deref().map(origin::one_line);
+    let mut extra = Vec::new();
+    let (mut fields, framing) = if line.has("body") && line.has("url") && !PROMPT_KEYS.iter().any(|key| line.has(key)) {
+        open_batch_line(line, framing, &mut extra)?
+    } else {
+        (line, framing.clone())
+    };
+    // Each part is taken before any is judged, so that a line that fails still carries its other keys.
+    let prompt = fields.prompt(&framing, tokenizer);
+    let (settings, samples) = (fields.settings(), fields.count("n", 1..=MAX_SAMPLES as usize));
+    let prompt_logprobs = fields.prompt_logprobs();
+    for (key, value) in fields.own_keys() {
+        // A Batch line may have one key both beside its body and in it.
+        let is_taken = extra.iter().any(|(outer, _)| *outer == key);
+        extra.push((if is_taken { format!("body.{key}") } else { key }, value));
+    }
+    origin.extra = origin::object(&extra);
+    let (prompt, settings, samples, prompt_logprobs) = (prompt?, settings?, samples?, prompt_logprobs?);
+    fields.check_rest()?;
+    Ok(Stated { prompt, settings, samples: samples.map(|samples| samples as u64), prompt_logprobs })
+}
+
+/// The request inside a line of OpenAI's Batch form, and the framing that a server would give it.
+fn open_batch_line(mut line: Fields, framing: &Framing, extra: &mut Vec<Member>) -> Result<(Fields, Framing), Refusal> {
+    line.take_raw("method");
+    let framing = match line.require::<String>("url")?.as_str() {
+        "/v1/chat/completions" => framing.clone(),
+        "/v1/completions" => Framing { raw: true, ..Framing::default() },
+        _ => return Err(Refusal::new(Cause::Value, "url", "must be /v1/chat/completions or /v1/completions")),
+    };
+    let mut body: Fields = line.require("body")?;
+    // As on the server, any name is answered. The receipt names the real model, and always has log-probabilities.
+    for key in ["model", "stream", "stream_options", "logprobs"] {
+        body.take_raw(key);
+    }
+    extra.extend(line.own_keys());
+    line.check_rest().map(|()| (body, framing))
+}

@@ -10,6 +10,7 @@ use crate::request::{Member, json};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Origin {
     /// The prompt's place in the input, from 0.
+    #[serde(default)]
     pub index: usize,
     /// The input's own `id`.
     #[serde(default, deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
@@ -23,6 +24,12 @@ pub struct Origin {
 }
 
 impl Origin {
+    /// Its `id`, or else its `custom_id`, as text. A sheet's cell `7` and the number 7 so name the same prompt.
+    pub fn name(&self) -> Option<String> {
+        let text = |id: &RawValue| serde_json::from_str::<Option<String>>(id.get()).unwrap_or(Some(id.get().into()));
+        [&self.id, &self.custom_id].into_iter().flatten().filter_map(|id| text(id)).find(|name| !name.is_empty())
+    }
+
     pub(super) fn has_ids_of(&self, other: &Self) -> bool {
         is_same(self.id.as_deref(), other.id.as_deref())
             && is_same(self.custom_id.as_deref(), other.custom_id.as_deref())

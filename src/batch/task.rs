@@ -3,30 +3,18 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::origin::{self, Origin};
 use super::seeds::Seeds;
+use super::{Asked, Entry, Origin, Stated};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Engine, Request};
 use crate::receipt::{Job, Parameters, Settings};
-use crate::request::{Cause, Fields, Member, PROMPT_KEYS, Refusal};
 use crate::text::{Framing, Prompt, Tokenizer};
 use crate::{Error, Result};
 
 /// The most samples of one prompt.
 pub const MAX_SAMPLES: u64 = 1 << 20;
 /// `max_tokens`, unless the prompt, the job or the model says otherwise.
-const DEFAULT_TOKENS: usize = 512;
-
-/// One prompt of the input.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Entry {
-    /// Its text.
-    Text(String),
-    /// A JSON object with the prompt and its settings, or a line of OpenAI's Batch form.
-    Json(String),
-    /// Why it can't be read.
-    Unreadable(String),
-}
+pub const DEFAULT_TOKENS: usize = 512;
 
 /// What applies to all the prompts of a job.
 pub struct Batch {
@@ -97,15 +85,10 @@ impl Batch {
 
     /// Reads the entry at this place in the input. A fault is the task's own.
     pub fn read(&self, index: usize, entry: &Entry) -> Task {
-        let mut origin = Origin { index, ..Origin::default() };
-        let work = match entry {
-            Entry::Text(text) => self
-                .framing
-                .text(text, &self.tokenizer)
-                .and_then(|prompt| self.work(prompt, self.defaults.clone(), None)),
-            Entry::Json(json) => self.read_json(json, &mut origin),
-            Entry::Unreadable(cause) => Err(Error::Request(cause.clone())),
-        };
+        let Asked { origin, request } = Asked::read(index, entry, &self.framing, Some(&self.tokenizer));
+        let work = request.and_then(|Stated { prompt, settings, samples, prompt_logprobs }| {
+            Ok(Work { prompt_logprobs, ..self.work(prompt, settings.or(self.defaults.clone()), samples)? })
+        });
         Task { origin, work, done: BTreeSet::new() }
     }
 
@@ -123,50 +106,6 @@ impl Batch {
         Outputs { origin, job, prompt_logprobs, tokenizer: self.tokenizer.clone(), samples, done }
     }
 
-    fn read_json(&self, json: &str, origin: &mut Origin) -> Result<Work> {
-        let mut line = Fields::parse(json.as_bytes())?;
-        origin.id = line.take_raw("id").as_deref().map(origin::one_line);
-        origin.custom_id = line.take_raw("custom_id").as_deref().map(origin::one_line);
-        let mut extra = Vec::new();
-        let (mut fields, framing) =
-            if line.has("body") && line.has("url") && !PROMPT_KEYS.iter().any(|key| line.has(key)) {
-                self.open_batch_line(line, &mut extra)?
-            } else {
-                (line, self.framing.clone())
-            };
-        // Each part is taken before any is judged, so that a line that fails still carries its other keys.
-        let prompt = fields.prompt(&framing, &self.tokenizer);
-        let (settings, samples) = (fields.settings(), fields.count("n", 1..=MAX_SAMPLES as usize));
-        let prompt_logprobs = fields.prompt_logprobs();
-        for (key, value) in fields.own_keys() {
-            // A Batch line may have one key both beside its body and in it.
-            let is_taken = extra.iter().any(|(outer, _)| *outer == key);
-            extra.push((if is_taken { format!("body.{key}") } else { key }, value));
-        }
-        origin.extra = origin::object(&extra);
-        let (prompt, settings, samples, prompt_logprobs) = (prompt?, settings?, samples?, prompt_logprobs?);
-        fields.check_rest()?;
-        let work = self.work(prompt, settings.or(self.defaults.clone()), samples.map(|samples| samples as u64))?;
-        Ok(Work { prompt_logprobs, ..work })
-    }
-
-    /// The request inside a line of OpenAI's Batch form, and the framing that a server would give it.
-    fn open_batch_line(&self, mut line: Fields, extra: &mut Vec<Member>) -> Result<(Fields, Framing), Refusal> {
-        line.take_raw("method");
-        let framing = match line.require::<String>("url")?.as_str() {
-            "/v1/chat/completions" => self.framing.clone(),
-            "/v1/completions" => Framing { raw: true, ..Framing::default() },
-            _ => return Err(Refusal::new(Cause::Value, "url", "must be /v1/chat/completions or /v1/completions")),
-        };
-        let mut body: Fields = line.require("body")?;
-        // As on the server, any name is answered. The receipt names the real model, and always has log-probabilities.
-        for key in ["model", "stream", "stream_options", "logprobs"] {
-            body.take_raw(key);
-        }
-        extra.extend(line.own_keys());
-        line.check_rest().map(|()| (body, framing))
-    }
-
     pub(super) fn work(&self, prompt: Prompt, settings: Settings, samples: Option<u64>) -> Result<Work> {
         let (needs_seed, samples) = (settings.needs_seed(), samples.unwrap_or(self.samples));
         Ok(Work { prompt, parameters: self.resolve(settings)?, needs_seed, samples, prompt_logprobs: None })
@@ -176,6 +115,13 @@ impl Batch {
         let seed = if settings.needs_seed() { Some(self.seeds.job()) } else { settings.seed };
         let config = self.checkpoint.config();
         Settings { seed, ..settings }.or_neutral(config.context, config.vocabulary)
+    }
+}
+
+impl Task {
+    /// Whether it samples and states no seed, so that its job draws one.
+    pub fn needs_seed(&self) -> bool {
+        self.work.as_ref().is_ok_and(|work| work.needs_seed)
     }
 }
 

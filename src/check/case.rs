@@ -160,12 +160,14 @@ impl Case {
     fn find_cause(&mut self, old: &Answer, new: &Answer) -> Option<Cause> {
         if old.prompt != new.prompt {
             let as_json = |answer: &Answer| serde_json::to_string_pretty(&answer.prompt).expect("it is plain data");
-            self.prompt_diff =
-                diff(&prompt_text(&old.prompt), &prompt_text(&new.prompt)).or_else(|| diff(&as_json(old), &as_json(new)));
+            self.prompt_diff = diff(&prompt_text(&old.prompt), &prompt_text(&new.prompt))
+                .or_else(|| diff(&as_json(old), &as_json(new)));
         }
         let settings = self.note_differences(&old.settings, &new.settings);
         let mut model = self.note_differences(&old.model, &new.model);
-        if let Some(((_, old), (_, new))) = old.text_rules.as_ref().zip(new.text_rules.as_ref()).filter(|(a, b)| a.0 == b.0) {
+        if let Some(((_, old), (_, new))) =
+            old.text_rules.as_ref().zip(new.text_rules.as_ref()).filter(|(a, b)| a.0 == b.0)
+        {
             model |= self.note_differences(old, new);
         }
         let output = self.note_differences(&old.evidence, &new.evidence)

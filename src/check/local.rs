@@ -13,7 +13,7 @@ use crate::receipt::{Identity, Receipt};
 
 /// What a request in the queue is for.
 enum Purpose {
-    Answer(Pending, Output),
+    Answer(Pending, Box<Output>),
     /// The log-probability that the old token has now, where the answers part.
     Margin(Pending, Box<(Case, Record)>),
 }
@@ -86,7 +86,7 @@ impl Check {
             expected.extend(old.tokens.iter().map_while(|token| token.id.filter(|&id| (id as usize) < vocabulary)));
         }
         let request = Request { expected, ..job.request() };
-        queue.push(engine, Purpose::Answer(pending, output), Ok(request));
+        queue.push(engine, Purpose::Answer(pending, output.into()), Ok(request));
         Ok(())
     }
 
@@ -100,16 +100,22 @@ impl Check {
     ) -> Result<()> {
         match purpose {
             Purpose::Answer(pending, output) => {
-                let record = Record::new(output, identity, result);
+                let record = Record::new(*output, identity, result);
                 let Some(receipt) = &record.receipt else {
-                    return self.report.set(pending.number, &pending.case.failing(record.error.unwrap_or_default()), None);
+                    return self.report.set(
+                        pending.number,
+                        &pending.case.failing(record.error.unwrap_or_default()),
+                        None,
+                    );
                 };
                 let mut case = pending.compared(&Answer::from(receipt));
                 for token in case.first_token.iter_mut().flat_map(|first| first.old.iter_mut().chain(&mut first.new)) {
                     token.text = token.id.map(|id| token_text(engine.tokenizer(), id));
                 }
                 match margin_request(&case, receipt) {
-                    Some(request) => queue.push(engine, Purpose::Margin(pending, Box::new((case, record))), Ok(request)),
+                    Some(request) => {
+                        queue.push(engine, Purpose::Margin(pending, Box::new((case, record))), Ok(request))
+                    }
                     None => pending.end(&case, &record, &mut self.report)?,
                 }
                 Ok(())

@@ -21,7 +21,7 @@ impl Prompts {
 
     /// Adds the entry that starts on this line.
     pub fn push(&mut self, line: usize, entry: Entry) -> Result<()> {
-        if let Some(id) = Asked::read(0, &entry, &Framing::default(), false).origin.name() {
+        if let Some(id) = Asked::read(0, &entry, &Framing::default(), None).origin.name() {
             self.ids.of_id(line, &id, 0)?;
         }
         self.places.push(self.spool.push(&(line, entry))?);

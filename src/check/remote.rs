@@ -11,7 +11,7 @@ use serde_json::json;
 use super::answer::{Answer, SERVER_VERSION, ServerAnswer, members};
 use super::{Case, Cause, Check, Pending, Prompts, Repeats, Report, interrupted};
 use crate::audit::{Body, MOST_FAILURES, Progress, ProgressMonitor, Remote, block_on, fields_of};
-use crate::batch::{Asked, Origin};
+use crate::batch::{Asked, Origin, Stated};
 use crate::openai::Reply;
 use crate::receipt::Settings;
 use crate::text::{Framing, Prompt};
@@ -62,8 +62,8 @@ impl Check {
         for (index, entry) in prompts.entries().enumerate() {
             let (line, entry) = entry?;
             monitor.progress.done = index;
-            let Asked { origin, request } = Asked::read(index, &entry, framing, true);
-            let (prompt, settings, samples) = match request {
+            let Asked { origin, request } = Asked::read(index, &entry, framing, None);
+            let Stated { prompt, settings, samples, .. } = match request {
                 Ok(request) => request,
                 Err(error) => {
                     self.fail(line, &origin, &error)?;
@@ -172,7 +172,8 @@ fn repeats(old: &Answer, answers: &[Answer]) -> Repeats {
         first if first.model != old.model => a.model == b.model,
         _ => a == b,
     };
-    let is_first_of_its_kind = |&index: &usize| !answers[..index].iter().any(|earlier| is_same(earlier, &answers[index]));
+    let is_first_of_its_kind =
+        |&index: &usize| !answers[..index].iter().any(|earlier| is_same(earlier, &answers[index]));
     let distinct = (0..answers.len()).filter(is_first_of_its_kind).count();
     let like_snapshot = answers.iter().filter(|answer| is_same(answer, old)).count();
     Repeats { runs: answers.len(), distinct, like_snapshot, varies: distinct > 1 }

@@ -91,8 +91,9 @@ impl Case {
         // Any other change explains a new digest.
         let is_news = |difference: &&Difference| difference.field != "digest" || self.cause == Some(Cause::Output);
         let differences = self.differences.iter().filter(is_news);
-        let mut lines: Vec<String> =
-            differences.map(|Difference { field, old, new }| format!("{field}: {} -> {}", show(old), show(new))).collect();
+        let mut lines: Vec<String> = differences
+            .map(|Difference { field, old, new }| format!("{field}: {} -> {}", show(old), show(new)))
+            .collect();
         if self.old_text.is_some() && self.old_text == self.new_text {
             lines.push("the text is the same".into());
         }
@@ -150,9 +151,12 @@ fn side_by_side(old: &str, new: &str) -> Block {
 }
 
 #[derive(Template)]
-#[template(ext = "xml", source = r#"<testcase classname="samebits" name="{{ name }}">
+#[template(
+    ext = "xml",
+    source = r#"<testcase classname="samebits" name="{{ name }}">
 {%- if let Some(element) = element %}<{{ element }} message="{{ message }}">{{ details }}</{{ element }}>{% endif -%}
-</testcase>"#)]
+</testcase>"#
+)]
 struct TestCase {
     name: String,
     element: Option<&'static str>,
@@ -193,14 +197,18 @@ impl Report {
             _ => (Tone::Bad, "Changed"),
         };
         let causes = self.causes.iter().map(|(cause, &count)| (count, cause.name()));
-        let counts = [(self.unchanged_count(), "unchanged")].into_iter().chain(causes).chain([(self.error_count(), "failed")]);
+        let counts =
+            [(self.unchanged_count(), "unchanged")].into_iter().chain(causes).chain([(self.error_count(), "failed")]);
         let figures = counts.filter(|&(count, _)| count > 0).map(|(count, name)| (grouped(count), name.into()));
         let mut blocks = vec![Block::Banner(tone, headline.into(), self.summary()), Block::Figures(figures.collect())];
         for case in self.errors().chain(self.changes()).take(MOST_SHOWN) {
             blocks.extend(case?.blocks());
         }
         if let left_out @ 1.. = (self.change_count() + self.error_count()).saturating_sub(MOST_SHOWN) {
-            blocks.push(Block::paragraph(format!("The JSON report has the {} left out here.", counted(left_out, "case"))));
+            blocks.push(Block::paragraph(format!(
+                "The JSON report has the {} left out here.",
+                counted(left_out, "case")
+            )));
         }
         Ok(html::page("Changes in answers", &blocks))
     }
@@ -209,7 +217,10 @@ impl Report {
     pub fn write_junit(&self, out: &mut dyn Write) -> io::Result<()> {
         let (tests, failures, errors) = (self.case_count(), self.change_count(), self.error_count());
         writeln!(out, r#"<?xml version="1.0" encoding="UTF-8"?>"#)?;
-        writeln!(out, r#"<testsuites><testsuite name="samebits" tests="{tests}" failures="{failures}" errors="{errors}">"#)?;
+        writeln!(
+            out,
+            r#"<testsuites><testsuite name="samebits" tests="{tests}" failures="{failures}" errors="{errors}">"#
+        )?;
         for case in self.cases() {
             let case = case.map_err(io::Error::other)?;
             let element = case.error.as_ref().map(|_| "error").or(case.cause.map(|_| "failure"));
@@ -223,5 +234,8 @@ impl Report {
 
 /// XML 1.0 can't hold most control characters, even escaped.
 fn fit_for_xml(text: String) -> String {
-    text.replace(|c: char| (c.is_control() && !matches!(c, '\n' | '\t')) || matches!(c, '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
+    text.replace(
+        |c: char| (c.is_control() && !matches!(c, '\n' | '\t')) || matches!(c, '\u{fffe}' | '\u{ffff}'),
+        "\u{fffd}",
+    )
 }

@@ -15,6 +15,7 @@ use samebits::{Device, Operand};
 use super::audit::terminal::table;
 use super::options::{DeviceArgs, ModelArgs, count};
 use super::output::{self, Status};
+use super::progress::Bar;
 
 const MAX_SIZE: u64 = 1 << 31;
 
@@ -169,7 +170,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     }
 
     output::catch_interrupts();
-    let bar = output::progress_bar(None, "measurements");
+    let bar = Bar::new(None, "measurements");
     let mut sweep = |batches: Vec<usize>, measure: &mut dyn FnMut(usize) -> samebits::Result<Row>| -> Result<()> {
         for batch in batches.into_iter().take_while(|_| !output::interrupted()) {
             let row = measure(batch)?;

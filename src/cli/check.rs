@@ -18,7 +18,6 @@ use super::audit::command_line::CommandLine;
 use super::input::Entries;
 use super::output::{self, Status};
 use super::progress;
-use super::sampling::note_unapplied;
 
 /// The most requests in flight to a server, unless the user sets that. A load can make a server vary.
 const IN_FLIGHT: usize = 4;
@@ -82,11 +81,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let report = match args.remote(first_prompt)? {
         Some(remote) => check.run_remote(&remote, &framing, &prompts, &mut progress::callback("prompts")),
         None => {
-            let Subject { model, sampling, device, engine, .. } = &args.subject;
-            let (checkpoint, settings) = (model.checkpoint()?, sampling.settings());
-            settings.clone().resolve(&checkpoint)?;
-            let mut engine = engine.engine(&checkpoint, device)?;
-            note_unapplied(&checkpoint);
+            let settings = args.subject.sampling.settings();
+            let mut engine = args.subject.load(&settings)?;
             let batch = Batch::new(&engine, framing, settings, 1, Settings::random_seed()?)?;
             check.run(&mut engine, batch, &prompts, progress::callback("prompts"))
         }
@@ -136,7 +132,8 @@ impl Args {
     fn remote(&self, first_prompt: Option<Prompt>) -> Result<Option<Remote>> {
         let (command_line, settings) = (CommandLine::read::<Self>("check")?, self.subject.sampling.settings());
         let settings = settings.or(Settings { max_tokens: Some(DEFAULT_TOKENS), ..Settings::default() });
-        let prompt = || first_prompt.with_context(|| format!("{} has no prompt that can be read", self.prompts.display()));
+        let prompt =
+            || first_prompt.with_context(|| format!("{} has no prompt that can be read", self.prompts.display()));
         self.subject.remote(&command_line, prompt, settings, IN_FLIGHT)
     }
 }

@@ -9,6 +9,7 @@ use samebits::{Isa, Numerics, Target};
 use serde_json::{Value, json};
 
 use super::output::{self, Status};
+use super::progress::Bar;
 
 /// One wrong instruction can fail hundreds of cases. `--json` has them all.
 const FAILURES_SHOWN: usize = 5;
@@ -50,7 +51,7 @@ pub fn run(Args { device, isa, threads, numerics, op, quick, json, list_candidat
         }
         return Ok(Status::Success.into());
     }
-    let bar = output::progress_bar(Some(0), "cases");
+    let bar = Bar::new(Some(0), "cases");
     let findings = survey.run(|done, total| {
         bar.set_length(total as u64);
         bar.set_position(done as u64);

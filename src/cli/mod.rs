@@ -2,11 +2,13 @@
 
 mod audit;
 mod bench;
+mod check;
 mod doctor;
 mod generate;
 mod input;
 mod options;
 mod output;
+mod progress;
 mod sampling;
 mod score;
 mod serve;
@@ -27,6 +29,8 @@ use output::Status;
 #[command(name = "samebits", version)]
 enum Command {
     Audit(audit::Args),
+    Check(check::Args),
+    Diff(check::DiffArgs),
     Generate(generate::Args),
     Score(score::Args),
     Verify(verify::Args),
@@ -60,6 +64,8 @@ fn run() -> Result<ExitCode> {
     let parser = Command::command().mut_subcommands(|command| command.mut_args(values));
     match parser.try_get_matches().and_then(|matches| Command::from_arg_matches(&matches)) {
         Ok(Command::Audit(args)) => audit::run(args),
+        Ok(Command::Check(args)) => check::run(args),
+        Ok(Command::Diff(args)) => check::diff(args),
         Ok(Command::Generate(args)) => generate::run(args),
         Ok(Command::Score(args)) => score::run(args),
         Ok(Command::Verify(args)) => verify::run(args),

@@ -13,7 +13,7 @@ use samebits::text::{Framing, Tokenizer};
 use samebits::{Device, DeviceOptions, Isa, Numerics, Targets};
 use serde_json::Value;
 
-use super::output;
+use super::{output, progress};
 
 /// Smaller files arrive too quickly to be worth a mention.
 const LARGE_DOWNLOAD: u64 = 16 << 20;
@@ -56,7 +56,7 @@ fn download_bars() -> OnDownload {
         let (_, bar) = current.get_or_insert_with(|| {
             output::note(format_args!("downloading {file} ({} MiB)", total >> 20));
             let template = "{bar:30} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
-            (file.into(), output::styled(ProgressBar::new(total), template))
+            (file.into(), progress::styled(ProgressBar::new(total), template))
         });
         if done < total { bar.set_position(done) } else { bar.finish_and_clear() }
     })

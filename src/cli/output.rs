@@ -1,4 +1,4 @@
-//! What every command needs to print, to show progress, to save a file and to be interrupted.
+//! What every command needs to print, to save a file and to be interrupted.
 
 use std::borrow::Cow;
 use std::fmt::Display;
@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use samebits::html::PageFile;
 use serde::Serialize;
 
@@ -69,20 +68,6 @@ pub fn harmless(text: &str) -> Cow<'_, str> {
 /// `text` as one [`harmless`] line.
 pub fn one_line(text: impl Display) -> String {
     harmless(&text.to_string().lines().map(str::trim).collect::<Vec<_>>().join(" ")).into_owned()
-}
-
-/// A bar on standard error that counts `unit`s, if that is a terminal. It clears itself when dropped.
-pub fn progress_bar(total: Option<u64>, unit: &str) -> ProgressBar {
-    let (bar, template) = match total {
-        Some(total) => (ProgressBar::new(total), format!("{{bar:30}} {{pos}}/{{len}} {unit}, {{eta}} left {{msg}}")),
-        None => (ProgressBar::no_length(), format!("{{spinner}} {{pos}} {unit} in {{elapsed}} {{msg}}")),
-    };
-    styled(bar, &template)
-}
-
-pub fn styled(bar: ProgressBar, template: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(template).expect("the templates are constants");
-    bar.with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
 /// The parser of `--html`.

@@ -25,7 +25,9 @@ pub struct Bar {
 impl Bar {
     pub fn new(total: Option<u64>, unit: &'static str) -> Self {
         let bar = match total {
-            Some(total) => styled(ProgressBar::new(total), &format!("{{bar:30}} {{pos}}/{{len}} {unit}, {{eta}} left {{msg}}")),
+            Some(total) => {
+                styled(ProgressBar::new(total), &format!("{{bar:30}} {{pos}}/{{len}} {unit}, {{eta}} left {{msg}}"))
+            }
             None => styled(ProgressBar::no_length(), &format!("{{spinner}} {{pos}} {unit} in {{elapsed}} {{msg}}")),
         };
         let writer = (!io::stderr().is_terminal()).then(|| {

@@ -1,5 +1,7 @@
 //! `samebits score`.
 
+mod texts;
+
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -13,20 +15,25 @@ use samebits::text::{Prompt, Tokenizer};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::input::{self, Entries};
 use super::options::{DeviceArgs, EngineArgs, ModelArgs};
-use super::{input, output};
+use super::output;
+use super::progress::Bar;
 
 /// Print the log-probability of each token of a text
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true))]
 pub struct Args {
-    /// The text, which gets no chat template
+    /// The text, which gets no chat template. `-` reads it from standard input
     #[arg(long, group = "input", allow_hyphen_values = true)]
     text: Option<String>,
     /// A JSON file with a list `token_ids`, or just the list. `-` is standard input
     #[arg(long, value_name = "FILE", group = "input")]
     token_ids: Option<PathBuf>,
-    /// Print one JSON object
+    /// A file of texts, in any form that `generate --prompts` takes. In JSON the key may be `text`
+    #[arg(long, visible_alias = "prompts", value_name = "FILE", group = "input")]
+    texts: Option<PathBuf>,
+    /// Print one JSON object for each text
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -38,9 +45,14 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    if let Some(path) = &args.texts {
+        let entries = Entries::prompts(path)?;
+        let mut engine = args.engine.engine(&args.model.checkpoint()?, &args.device)?;
+        return texts::score_all(&mut engine, entries, args.json).map(|()| ExitCode::SUCCESS);
+    }
     let prompt = match &args.token_ids {
         Some(path) => Prompt::TokenIds(read_ids(path)?),
-        None => Prompt::Text(args.text.unwrap_or_default()),
+        None => Prompt::Text(input::text(&args.text.unwrap_or_default())?),
     };
     let mut engine = args.engine.engine(&args.model.checkpoint()?, &args.device)?;
     let token_ids = &engine.tokenizer().encode_prompt(&prompt)?;
@@ -63,7 +75,7 @@ fn read_ids(path: &Path) -> Result<Vec<u32>> {
 }
 
 fn compute(engine: &mut Engine, token_ids: &[u32]) -> Result<Score> {
-    let bar = output::progress_bar(Some(token_ids.len().saturating_sub(1) as u64), "tokens");
+    let bar = Bar::new(Some(token_ids.len().saturating_sub(1) as u64), "tokens");
     let mut score = None;
     Queue::run(
         engine,
@@ -83,10 +95,13 @@ fn table(tokenizer: &Tokenizer, token_ids: &[u32], score: &Score) -> Result<Stri
     for (&id, logprob) in token_ids.iter().zip(logprobs) {
         writeln!(table, "{id:>8} {logprob:>12}  {:?}", String::from_utf8_lossy(&tokenizer.token_bytes(id)))?;
     }
+    writeln!(table, "{}\ndigest {}", summary(score), score.digest)?;
+    Ok(table)
+}
+
+fn summary(score: &Score) -> String {
     let (count, total) = (score.logprobs.len(), score.total());
     let surprise = -total / count.max(1) as f64;
     let perplexity = if surprise < 700.0 { exp(surprise) } else { f64::INFINITY };
-    writeln!(table, "{count} tokens scored: total logprob {total:.4}, perplexity {perplexity:.4}")?;
-    writeln!(table, "digest {}", score.digest)?;
-    Ok(table)
+    format!("{count} tokens scored: total logprob {total:.4}, perplexity {perplexity:.4}")
 }

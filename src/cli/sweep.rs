@@ -10,6 +10,7 @@ use super::audit::args::SharedArgs;
 use super::audit::command_line::CommandLine;
 use super::audit::terminal;
 use super::output::Status;
+use super::progress;
 
 /// The characters of an answer that the terminal shows.
 const EXCERPT: usize = 300;
@@ -32,17 +33,17 @@ pub struct Args {
 
 pub fn run(Args { temperatures, runs, shared }: Args) -> Result<ExitCode> {
     let command_line = CommandLine::read::<Args>("sweep")?;
-    let stated = shared.sampling.settings();
+    let stated = shared.subject.sampling.settings();
     let seed = stated.seed.unwrap_or(0);
     let temperatures = stated.temperature.map_or(temperatures, |only| vec![only]);
-    let mut report = if let Some(remote) = shared.remote(&command_line)? {
+    let mut report = if let Some(remote) = shared.remote(&command_line, None)? {
         let sweep = RemoteSweep { remote, temperatures, runs };
         terminal::announce(&sweep.remote, sweep.requests()?);
-        sweep.run(terminal::progress())?
+        sweep.run(progress::callback("runs"))?
     } else {
         let (mut engine, job) = shared.load(Settings { seed: Some(seed), ..Settings::default() })?;
-        let sweep = Sweep { job, temperatures, runs, speculation: !shared.engine.no_speculation };
-        sweep.run(&mut engine, terminal::progress())?
+        let sweep = Sweep { job, temperatures, runs, speculation: !shared.subject.engine.no_speculation };
+        sweep.run(&mut engine, progress::callback("runs"))?
     };
     report.command = Some(command_line.to_repeat(&report.setup, seed));
     shared.publish(&report, text, SweepReport::to_html)?;

@@ -71,7 +71,9 @@ pub(crate) struct Quote {
 impl Quote {
     pub fn new(caption: impl Into<String>, pieces: impl IntoIterator<Item = (String, bool)>) -> Self {
         let mut pieces: Vec<_> = pieces.into_iter().filter(|(text, _)| !text.is_empty()).collect();
-        pieces.dedup_by(|(next, is_marked), (text, was_marked)| (is_marked == was_marked).then(|| *text += next).is_some());
+        pieces.dedup_by(|(next, is_marked), (text, was_marked)| {
+            (is_marked == was_marked).then(|| *text += next).is_some()
+        });
         Self { caption: caption.into(), pieces }
     }
 }

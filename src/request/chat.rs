@@ -14,7 +14,7 @@ impl Fields {
     pub fn add_answer_arguments(
         &mut self,
         arguments: &mut TemplateArguments,
-        tokenizer: &Tokenizer,
+        tokenizer: Option<&Tokenizer>,
     ) -> Result<(), Refusal> {
         let has_tools = arguments.get("tools").is_some_and(|tools| !tools.is_null());
         let asks = |choice: &Value| choice != "auto" && (has_tools || choice != "none");
@@ -28,6 +28,11 @@ impl Fields {
         if effort.is_none() && verbosity.is_none() {
             return Ok(());
         }
+        let Some(tokenizer) = tokenizer else {
+            // A server knows what its own template calls it.
+            arguments.insert("reasoning_effort".into(), effort.into());
+            return Ok(());
+        };
         let format = AnswerFormat::of(&Chat { arguments: arguments.clone(), ..Chat::new(Vec::new()) }, tokenizer);
         // The Agents SDK sends it unasked, so a model that has no such hint must still answer.
         arguments.extend(verbosity.filter(|_| format.has_verbosity).map(|word| ("verbosity".into(), word.into())));

@@ -36,10 +36,10 @@ impl Input {
         }
     }
 
-    /// The prompt for a model.
-    pub fn framed(self, framing: &Framing, tokenizer: &Tokenizer) -> crate::Result<Prompt> {
+    /// The prompt for a model. Without a tokenizer that is a server's, which takes conversations.
+    pub fn framed(self, framing: &Framing, tokenizer: Option<&Tokenizer>) -> crate::Result<Prompt> {
         match self {
-            Self::Text(text) => framing.text(&text, tokenizer),
+            Self::Text(text) => framing.text_for(&text, tokenizer.is_none_or(Tokenizer::has_chat_template)),
             Self::Messages(messages) => Ok(framing.messages(messages)),
             Self::TokenIds(ids) => Ok(Prompt::TokenIds(ids)),
         }
@@ -69,7 +69,7 @@ impl Fields {
     }
 
     /// Takes the one of [`PROMPT_KEYS`] that is there, with what frames it. The line's own keys override `defaults`.
-    pub fn prompt(&mut self, defaults: &Framing, tokenizer: &Tokenizer) -> Result<Prompt> {
+    pub fn prompt(&mut self, defaults: &Framing, tokenizer: Option<&Tokenizer>) -> Result<Prompt> {
         let input = match PROMPT_KEYS.map(|key| self.has(key)) {
             [true, false, false] => Input::read("prompt", self.require("prompt")?)?,
             [false, true, false] => Input::Messages(self.messages()?),

@@ -78,12 +78,17 @@ pub struct Framing {
 impl Framing {
     /// Text as the user's message, or as text to continue.
     pub fn text(&self, text: &str, tokenizer: &Tokenizer) -> Result<Prompt> {
+        self.text_for(text, tokenizer.has_chat_template())
+    }
+
+    /// The same for a model of which only this is known.
+    pub(crate) fn text_for(&self, text: &str, has_chat_template: bool) -> Result<Prompt> {
         let needs_template = self.system.is_some() || !self.arguments.is_empty();
         if text.is_empty() {
             Err(Error::Request("the prompt is empty".into()))
         } else if self.raw && needs_template {
             Err(Error::Request("a raw prompt takes no system message and no template arguments".into()))
-        } else if self.raw || !(needs_template || tokenizer.has_chat_template()) {
+        } else if self.raw || !(needs_template || has_chat_template) {
             Ok(Prompt::Text(text.into()))
         } else {
             Ok(self.messages(Chat::user(text).messages))

@@ -33,9 +33,20 @@ fn a_page_starts_with_what_a_manager_needs_and_folds_the_rest() {
     outputs.push(Output { text: "Otherwise".into(), count: 2, branch: Some(Branch { tokens: None, characters: 0 }) });
     let page = report.to_html();
     let top = [
-        "Diverged", "What it means", "What was tested", "When", "Not tested", "<mark>Otherwise", "What to do",
-        "--no-cache-prompt", "VLLM_BATCH_INVARIANT=1", "--enable-deterministic-inference", "runs in all", "<details>",
-        "Tell a story", "max_tokens",
+        "Diverged",
+        "What it means",
+        "What was tested",
+        "When",
+        "Not tested",
+        "<mark>Otherwise",
+        "What to do",
+        "--no-cache-prompt",
+        "VLLM_BATCH_INVARIANT=1",
+        "--enable-deterministic-inference",
+        "runs in all",
+        "<details>",
+        "Tell a story",
+        "max_tokens",
     ];
     let places = top.map(|words| page.find(words).unwrap_or_else(|| panic!("{words}")));
     assert!(places[..12].is_sorted() && places[12..].iter().all(|&place| place > places[11]), "{places:?}");

@@ -24,7 +24,8 @@ impl Suite {
     }
 
     fn write(&self, prompts: &[Value]) {
-        fs::write(self.path("prompts.jsonl"), prompts.iter().map(|line| format!("{line}\n")).collect::<String>()).unwrap();
+        fs::write(self.path("prompts.jsonl"), prompts.iter().map(|line| format!("{line}\n")).collect::<String>())
+            .unwrap();
     }
 
     fn snapshot(&self) -> String {
@@ -69,7 +70,8 @@ fn each_change_has_its_cause_and_an_update_keeps_the_other_lines() {
     (prompts[2]["repetition_penalty"], prompts[3]["prompt"]) = (1.5.into(), "Say more".into());
     suite.write(&prompts);
     let found = suite.changes("");
-    let expected: Value = ["added", "output", "settings", "prompt", "removed"].map(|id| json!([id, id])).into_iter().collect();
+    let expected: Value =
+        ["added", "output", "settings", "prompt", "removed"].map(|id| json!([id, id])).into_iter().collect();
     assert_eq!(causes(&found), expected);
     assert!(found[1]["drift"]["largest"].as_f64().unwrap() > 1.0 && found[1]["diff"].is_null());
     assert_eq!(found[2]["differences"][0], json!({"field": "repetition_penalty", "old": 1.0, "new": 1.5}));
@@ -81,7 +83,10 @@ fn each_change_has_its_cause_and_an_update_keeps_the_other_lines() {
     run(&mut suite.check("--json"), 0);
     run(samebits("verify").arg(suite.path("snapshot.jsonl")), 0);
     let other = suite.changes(" --numerics hopper");
-    assert!(other.len() == 5 && other.iter().all(|change| change["cause"] == "model" && change["differences"][0]["field"] == "numerics"));
+    assert!(
+        other.len() == 5
+            && other.iter().all(|change| change["cause"] == "model" && change["differences"][0]["field"] == "numerics")
+    );
 }
 
 #[test]
@@ -175,7 +180,9 @@ fn diff_compares_two_files_and_its_reports_keep_text_as_text() {
     let printed = run(&mut diff("--html report.html --junit report.xml"), 1).stdout;
     assert!(printed.len() < 1500 && !printed.contains(&0x1b), "{}", text(&printed));
     let [page, xml] = ["report.html", "report.xml"].map(|name| fs::read_to_string(suite.path(name)).unwrap());
-    assert!(page.contains("<mark>") && !page.contains("<script") && !xml.contains("<script") && !xml.contains('\u{1b}'));
+    assert!(
+        page.contains("<mark>") && !page.contains("<script") && !xml.contains("<script") && !xml.contains('\u{1b}')
+    );
     assert!(xml.contains(r#"tests="2" failures="2" errors="0""#) && xml.matches("<failure ").count() == 2);
     assert_refused(&mut diff("--junit old.jsonl"), "it is not XML");
 

@@ -24,9 +24,14 @@ fn verify_takes_several_files_and_names_the_one_that_is_wrong() {
     fs::write(&empty, "").unwrap();
     assert!(text(&run(samebits("verify").args([&good, &good]), 0).stdout).contains("2 of 2 receipts verified"));
     let report = json_lines(&run(samebits("verify --json").args([&good, &bad, &good]), 1).stdout).remove(0);
-    assert_eq!(json!([report["verified"], report["problems"][0]["file"], report["problems"][0]["line"]]), json!([2, bad, 2]));
+    assert_eq!(
+        json!([report["verified"], report["problems"][0]["file"], report["problems"][0]["line"]]),
+        json!([2, bad, 2])
+    );
     for unreadable in [empty, folder.path().join("absent")] {
-        assert!(text(&run(samebits("verify").args([&good, &unreadable]), 2).stderr).contains(unreadable.to_str().unwrap()));
+        assert!(
+            text(&run(samebits("verify").args([&good, &unreadable]), 2).stderr).contains(unreadable.to_str().unwrap())
+        );
     }
 }
 
@@ -36,6 +41,8 @@ fn a_file_of_texts_gets_the_scores_of_each_alone() {
     let alone = json_lines(&run(&mut score("--text Hello"), 0).stdout).remove(0);
     let lines = "Hello\n{\"id\": 5, \"text\": \"Hello\"}\n{\"token_ids\": [99999]}\n{\"prompt\": \"Hello\"}\n";
     let records = json_lines(&run(score("--texts -").write_stdin(lines), 2).stdout);
-    assert!([0, 1, 3].iter().all(|&index| records[index]["digest"] == alone["digest"] && records[index]["index"] == index));
+    assert!(
+        [0, 1, 3].iter().all(|&index| records[index]["digest"] == alone["digest"] && records[index]["index"] == index)
+    );
     assert!(records[1]["id"] == 5 && records[2]["error"].as_str().unwrap().contains("out of range"));
 }

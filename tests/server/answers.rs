@@ -132,7 +132,7 @@ fn an_effort_becomes_what_the_template_has_for_it() {
     let job = |template: &str, effort: &str| -> Result<Value, samebits::Error> {
         let tokenizer = tokenizer(template, &["<think>"], false);
         let mut fields = Fields::parse(json!({"prompt": "Hi", "reasoning_effort": effort}).to_string().as_bytes())?;
-        let prompt = fields.prompt(&Framing::default(), &tokenizer)?;
+        let prompt = fields.prompt(&Framing::default(), Some(&tokenizer))?;
         let Job { prompt: Prompt::Chat(chat), parameters, .. } =
             Job::new(prompt, Settings::default().with_neutral_values(), &tokenizer)?
         else {

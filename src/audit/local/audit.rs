@@ -62,7 +62,15 @@ pub struct Audit {
 impl Audit {
     /// 1,000 runs in batches of up to 64.
     pub fn new(job: Job) -> Self {
-        Self { job, name: "the prompt".into(), others: Vec::new(), runs: 1000, max_batch: 64, speculation: true, control: Control::Off }
+        Self {
+            job,
+            name: "the prompt".into(),
+            others: Vec::new(),
+            runs: 1000,
+            max_batch: 64,
+            speculation: true,
+            control: Control::Off,
+        }
     }
 
     /// Runs the audit on an idle engine. `progress` is called after each step.
@@ -146,7 +154,9 @@ impl Audit {
         }
         let elsewhere = "repeat the audit on another machine, device or instruction set, and compare the digests";
         untested.push(("other hardware", elsewhere.into()));
-        findings.not_tested.extend(untested.into_iter().map(|(factor, reason)| Untested { factor: factor.into(), reason }));
+        findings
+            .not_tested
+            .extend(untested.into_iter().map(|(factor, reason)| Untested { factor: factor.into(), reason }));
         Ok(findings)
     }
 
@@ -198,4 +208,3 @@ fn doubt(findings: &Findings, control: &ControlFindings) -> Option<String> {
         None
     }
 }
-

@@ -134,7 +134,9 @@ impl Driver<'_> {
             is_under_way: batch.iter().any(|&(index, _)| !outcomes[index].rows.is_empty()),
             other_threads: Some(threads).filter(|&threads| threads != self.usual_threads),
         };
-        for (place, &(index, slot)) in batch.iter().enumerate().filter(|(_, (index, _))| planned[*index].run_of.is_some()) {
+        for (place, &(index, slot)) in
+            batch.iter().enumerate().filter(|(_, (index, _))| planned[*index].run_of.is_some())
+        {
             let outcome = &mut outcomes[index];
             let run = RunInStep {
                 place,

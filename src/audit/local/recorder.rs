@@ -42,7 +42,12 @@ impl Recorder {
     }
 
     /// Runs waves, until they end or `progress` breaks.
-    pub fn record(&mut self, engine: &mut Engine, waves: impl Iterator<Item = Wave>, progress: OnProgress) -> Result<()> {
+    pub fn record(
+        &mut self,
+        engine: &mut Engine,
+        waves: impl Iterator<Item = Wave>,
+        progress: OnProgress,
+    ) -> Result<()> {
         for wave in waves {
             if self.is_interrupted {
                 break;
@@ -56,7 +61,8 @@ impl Recorder {
         let runs: Vec<(usize, usize)> =
             wave.requests.iter().enumerate().filter_map(|(index, planned)| Some((index, planned.run_of?))).collect();
         let outcome = run_wave(engine, &wave, |outcomes| {
-            let flow = progress(self.ended_runs + runs.iter().filter(|&&(index, _)| outcomes[index].has_ended()).count());
+            let flow =
+                progress(self.ended_runs + runs.iter().filter(|&&(index, _)| outcomes[index].has_ended()).count());
             self.is_interrupted |= flow.is_break();
             flow
         })?;
@@ -81,7 +87,9 @@ impl Recorder {
             Some((index, request)) if !self.first_runs.contains_key(&request) => {
                 self.first_runs.insert(request, RecordedRun::new(wave, &outcome.requests, index));
             }
-            Some((index, _)) => _ = self.first_diverged.get_or_insert_with(|| RecordedRun::new(wave, &outcome.requests, index)),
+            Some((index, _)) => {
+                _ = self.first_diverged.get_or_insert_with(|| RecordedRun::new(wave, &outcome.requests, index))
+            }
             None => {}
         }
         Ok(())

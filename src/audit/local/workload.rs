@@ -139,7 +139,8 @@ impl Workload<'_> {
         };
         let mut requests: Vec<PlannedRequest> = runs.iter().map(run).collect();
         for (planned, &index) in requests.iter_mut().zip(runs).step_by(16) {
-            planned.preempt_after = (has(Preemption) && lengths[index] > 1).then(|| 1 + random.below(lengths[index] - 1));
+            planned.preempt_after =
+                (has(Preemption) && lengths[index] > 1).then(|| 1 + random.below(lengths[index] - 1));
         }
         let own = &self.requests[runs[0]].prompt;
         for index in 0..neighbours {

@@ -63,7 +63,11 @@ impl RemoteAudit {
 
     /// The same, with the runs spread over `prompts`, if there are any. The remote's own prompt is then sent only to
     /// learn what the server takes.
-    pub fn run_prompts(&self, prompts: &[OwnPrompt], progress: &mut dyn FnMut(Progress) -> ControlFlow<()>) -> Result<Report> {
+    pub fn run_prompts(
+        &self,
+        prompts: &[OwnPrompt],
+        progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Report> {
         self.check(prompts)?;
         let mut monitor = ProgressMonitor::new(progress, self.runs);
         block_on(async {
@@ -91,7 +95,12 @@ impl RemoteAudit {
     }
 
     /// Sends the waves that follow the first run.
-    async fn run_from(&self, first_run: Accepted, prompts: &[OwnPrompt], monitor: &mut ProgressMonitor<'_>) -> Result<Ending> {
+    async fn run_from(
+        &self,
+        first_run: Accepted,
+        prompts: &[OwnPrompt],
+        monitor: &mut ProgressMonitor<'_>,
+    ) -> Result<Ending> {
         let Accepted { body, reply, setup } = first_run;
         let (traffic, mut recorder) = (Traffic::new(&self.remote, prompts, body, &reply)?, Recorder::new(setup));
         let mut waves = self.waves(prompts);

@@ -15,8 +15,14 @@ use crate::{Error, Result};
 pub(crate) type Body = Map<String, Value>;
 
 /// The arguments of a conversation that are parameters of the protocol, and not variables of a template.
-const OWN_PARAMETERS: [&str; 6] =
-    ["add_generation_prompt", "continue_final_message", "parallel_tool_calls", "reasoning_effort", "tool_choice", "tools"];
+const OWN_PARAMETERS: [&str; 6] = [
+    "add_generation_prompt",
+    "continue_final_message",
+    "parallel_tool_calls",
+    "reasoning_effort",
+    "tool_choice",
+    "tools",
+];
 
 /// One of several prompts for a server.
 #[derive(Clone, Debug)]
@@ -75,8 +81,14 @@ impl Remote {
         settings.clone().or_neutral(MAX_VOCABULARY, MAX_VOCABULARY)?;
         let mut fields = fields_of(settings);
         // A server that refused the seed at temperature 0 would refuse it again.
-        if !body.is_empty() && !body.contains_key("seed") && *fields.get("temperature").unwrap_or(&body["temperature"]) == 0.0 {
+        if !body.is_empty()
+            && !body.contains_key("seed")
+            && *fields.get("temperature").unwrap_or(&body["temperature"]) == 0.0
+        {
             fields.shift_remove("seed");
+        }
+        if fields.get("top_k").is_some_and(|top_k| top_k == 0) && body.get("top_k").is_some_and(|top_k| top_k == -1) {
+            fields.shift_remove("top_k");
         }
         if let Some(limit) = fields.shift_remove("max_tokens") {
             fields.insert(token_limit_name(body).into(), limit);
@@ -95,8 +107,12 @@ impl Remote {
         }
         // The two endpoints ask for log-probabilities in different ways.
         match (body.get("logprobs").cloned(), matches!(prompt, Prompt::Chat(_))) {
-            (Some(Value::Bool(true)), false) => body["logprobs"] = body.shift_remove("top_logprobs").unwrap_or(1.into()),
-            (Some(count @ Value::Number(_)), true) => body = with(&body, [("logprobs", true.into()), ("top_logprobs", count)]),
+            (Some(Value::Bool(true)), false) => {
+                body["logprobs"] = body.shift_remove("top_logprobs").unwrap_or(1.into())
+            }
+            (Some(count @ Value::Number(_)), true) => {
+                body = with(&body, [("logprobs", true.into()), ("top_logprobs", count)])
+            }
             _ => {}
         }
         Ok(body)
@@ -146,7 +162,9 @@ impl Setup {
 /// A constraint as the protocol writes it, if it can.
 fn response_format(settings: &Settings) -> Option<Value> {
     match settings.structured_outputs.as_ref()?.as_ref().filter(|constraint| constraint.reasoning().is_none())?.form() {
-        ConstraintForm::Json(schema) => Some(json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}})),
+        ConstraintForm::Json(schema) => {
+            Some(json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}))
+        }
         ConstraintForm::JsonObject => Some(json!({"type": "json_object"})),
         _ => None,
     }

@@ -47,7 +47,7 @@ impl Report {
 
     /// How each of the user's prompts fared, those that vary first; `None` if there is only one.
     pub fn prompts(&self) -> Option<Table> {
-        let mut requests: Vec<&AuditedRequest> = self.findings.own_requests().filter(|own| own.diverged_runs.is_some()).collect();
+        let mut requests: Vec<&AuditedRequest> = self.findings.own_requests().collect();
         requests.sort_by_key(|request| !request.varies());
         let rows = requests.iter().map(|request| {
             let verdict = match (request.varies(), request.runs(), request.outputs.len()) {
@@ -111,7 +111,9 @@ impl Report {
             None => format!("in a batch of {batch_size}"),
         };
         let mut text = format!("Run {run}, {company}, was the first to differ");
-        if let Some(audited) = self.findings.requests.get(request).filter(|_| request > 0 || self.findings.counted_requests().len() > 1) {
+        if let Some(audited) =
+            self.findings.requests.get(request).filter(|_| request > 0 || self.findings.counted_requests().len() > 1)
+        {
             text += &format!(" ({})", audited.name);
         }
         text += &step.map_or(".".into(), |step| format!(", at step {step}."));
@@ -141,7 +143,8 @@ impl Report {
              count from 0."
         )));
         blocks.extend(self.notes().into_iter().map(Block::Paragraph));
-        blocks.extend(self.prompts().into_iter().flat_map(|table| [Block::heading("The prompts"), Block::Table(table)]));
+        blocks
+            .extend(self.prompts().into_iter().flat_map(|table| [Block::heading("The prompts"), Block::Table(table)]));
         let overlap = "One run can be in several rows, so they don't add up to the counts above.";
         blocks.extend([Block::heading("What was varied"), Block::paragraph(overlap), Block::Table(self.conditions())]);
         if !findings.not_tested.is_empty() {

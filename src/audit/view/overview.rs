@@ -35,7 +35,13 @@ impl Report {
         let facts = [
             ("What it means", self.meaning().into()),
             ("What was tested", self.subject()),
-            ("When", self.setup.started.as_ref().map_or("not recorded".into(), |time| time.replace('T', " ").replace('Z', " UTC"))),
+            (
+                "When",
+                self.setup
+                    .started
+                    .as_ref()
+                    .map_or("not recorded".into(), |time| time.replace('T', " ").replace('Z', " UTC")),
+            ),
             ("Not tested", untested),
         ];
         let mut blocks = vec![
@@ -50,11 +56,18 @@ impl Report {
 
     fn subject(&self) -> String {
         let what = match self.findings.own_requests().collect::<Vec<_>>()[..] {
-            [only] => format!("the prompt \u{201c}{}\u{201d}", shortened(&prompt_text(&only.prompt).replace("user: ", ""), 80)),
+            [only] => format!(
+                "the prompt \u{201c}{}\u{201d}",
+                shortened(&prompt_text(&only.prompt).replace("user: ", ""), 80)
+            ),
             ref several => counted(several.len(), "prompt"),
         };
         let load = counted(self.findings.largest_batch(), "request");
-        format!("{}: {what}, in {}, with up to {load} at once", self.setup.describe(), counted(self.findings.runs, "run"))
+        format!(
+            "{}: {what}, in {}, with up to {load} at once",
+            self.setup.describe(),
+            counted(self.findings.runs, "run")
+        )
     }
 
     /// The request whose answers make the best example of a difference.
@@ -99,7 +112,9 @@ impl Report {
             Verdict::Diverged => {
                 "This is a fault in samebits or in the hardware. Run samebits doctor on this machine, and report both results."
             }
-            Verdict::Inconclusive => "Mend what the verdict names, and run the audit again with the command at the end.",
+            Verdict::Inconclusive => {
+                "Mend what the verdict names, and run the audit again with the command at the end."
+            }
             Verdict::Identical => {
                 "Keep this page as evidence. Run the audit again when the model, the software or the hardware changes."
             }
@@ -119,7 +134,9 @@ impl Report {
             (total(|tally| tally.other_output), "other output"),
         ];
         let if_any = [(failed, "failed"), (unmade, "not made")].into_iter().filter(|&(count, _)| count > 0);
-        Block::Figures(always.into_iter().chain(if_any).map(|(count, caption)| (grouped(count), caption.into())).collect())
+        Block::Figures(
+            always.into_iter().chain(if_any).map(|(count, caption)| (grouped(count), caption.into())).collect(),
+        )
     }
 }
 

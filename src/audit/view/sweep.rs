@@ -113,8 +113,10 @@ impl SweepReport {
             ]);
         }
         if let Some(table) = self.unapplied_table() {
-            let apart = "These filters were off, and changed no answer. Each row shows what that one alone would have done.";
-            blocks.extend(Block::folded("Filters that were not applied", [Block::paragraph(apart), Block::Table(table)]));
+            let apart =
+                "These filters were off, and changed no answer. Each row shows what that one alone would have done.";
+            blocks
+                .extend(Block::folded("Filters that were not applied", [Block::paragraph(apart), Block::Table(table)]));
         }
         blocks.extend(self.notes().into_iter().map(Block::Paragraph));
         for at in &self.temperatures {

@@ -1,4 +1,4 @@
-//! The flags that `audit` and `sweep` share: one prompt goes in, and a report comes out.
+//! The flags that `audit` and `sweep` share, and those of them that `check` has too.
 
 use std::time::Duration;
 
@@ -8,18 +8,19 @@ use samebits::engine::Engine;
 use samebits::html::PageFile;
 use samebits::openai::{Client, ClientOptions};
 use samebits::receipt::{Job, Settings};
-use samebits::text::{Chat, Prompt};
+use samebits::request::Input;
+use samebits::text::Prompt;
 use serde::Serialize;
 
 use super::command_line::CommandLine;
 use crate::cli::options::{ChatArgs, DeviceArgs, EngineArgs, ModelArgs, count};
-use crate::cli::output;
 use crate::cli::sampling::{SamplingArgs, note_unapplied};
 use crate::cli::serve::KEY_VARIABLE;
+use crate::cli::{input, output};
 
 #[derive(clap::Args)]
 pub struct SharedArgs {
-    /// The prompt
+    /// The prompt. `-` reads it from standard input
     #[arg(long, value_name = "TEXT", default_value = "Tell me about Richard Feynman", allow_hyphen_values = true)]
     prompt: String,
     /// Print the whole report as JSON
@@ -29,15 +30,22 @@ pub struct SharedArgs {
     #[arg(long, value_name = "FILE", value_parser = output::page_file())]
     html: Option<PageFile>,
     #[command(flatten)]
+    pub subject: Subject,
+}
+
+// What is put to the test: a model here or on a server, with its settings.
+#[derive(clap::Args)]
+pub struct Subject {
+    #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     #[command(flatten)]
-    chat: ChatArgs,
+    pub chat: ChatArgs,
     #[command(flatten)]
     pub sampling: SamplingArgs,
     #[command(flatten)]
-    device: DeviceArgs,
+    pub device: DeviceArgs,
     #[command(flatten)]
     pub engine: EngineArgs,
 }
@@ -76,30 +84,58 @@ impl ServerArgs {
     }
 }
 
-impl SharedArgs {
-    /// The server and its request, if there is a `--url`.
-    pub fn remote(&self, command_line: &CommandLine) -> Result<Option<Remote>> {
+impl Subject {
+    pub fn is_server(&self) -> bool {
+        self.server.url.is_some()
+    }
+
+    /// The server and a request for it, if there is a `--url`.
+    pub fn remote(
+        &self,
+        command_line: &CommandLine,
+        prompt: impl FnOnce() -> Result<Prompt>,
+        settings: Settings,
+        usual_in_flight: usize,
+    ) -> Result<Option<Remote>> {
         let Some(url) = &self.server.url else { return Ok(None) };
-        ensure!(!self.prompt.is_empty(), "the prompt is empty");
-        let (framing, text) = (self.chat.framing(), &self.prompt);
         Ok(Some(Remote {
+            prompt: prompt()?,
             client: self.server.client(url)?,
             model: command_line.has("model").then(|| self.model.model.clone()),
-            prompt: if framing.raw { Prompt::Text(text.clone()) } else { framing.messages(Chat::user(text).messages) },
-            settings: self.sampling.settings().or(Settings { max_tokens: Some(DEFAULT_TOKENS), ..Settings::default() }),
-            max_in_flight: self.engine.max_batch.unwrap_or(Remote::IN_FLIGHT),
+            settings,
+            max_in_flight: self.engine.max_batch.unwrap_or(usual_in_flight),
         }))
     }
 
-    /// The engine and its job. The command's `defaults` give way to flags, but not to the model's recommendations.
-    pub fn load(&self, defaults: Settings) -> Result<(Engine, Job)> {
+    /// Loads the model, once it is known to take `settings`.
+    pub fn load(&self, settings: &Settings) -> Result<Engine> {
         let checkpoint = self.model.checkpoint()?;
-        let settings = self.sampling.settings().or(Settings { max_tokens: Some(DEFAULT_TOKENS), ..defaults });
-        let parameters = settings.resolve(&checkpoint)?;
+        settings.clone().resolve(&checkpoint)?;
         let engine = self.engine.engine(&checkpoint, &self.device)?;
-        let prompt = self.chat.framing().text(&self.prompt, engine.tokenizer())?;
-        let job = Job::new(prompt, parameters, engine.tokenizer())?;
         note_unapplied(&checkpoint);
+        Ok(engine)
+    }
+}
+
+impl SharedArgs {
+    /// The flags' settings, and then the command's `defaults`, which come before the model's recommendations.
+    pub fn settings(&self, defaults: Settings) -> Settings {
+        self.subject.sampling.settings().or(Settings { max_tokens: Some(DEFAULT_TOKENS), ..defaults })
+    }
+
+    /// The server and its request, if there is a `--url`. `prompt` takes the place of `--prompt`.
+    pub fn remote(&self, command_line: &CommandLine, prompt: Option<Prompt>) -> Result<Option<Remote>> {
+        let own = || Ok(Input::Text(input::text(&self.prompt)?).framed(&self.subject.chat.framing(), None)?);
+        let settings = self.settings(Settings::default());
+        self.subject.remote(command_line, || prompt.map_or_else(own, Ok), settings, Remote::IN_FLIGHT)
+    }
+
+    /// The engine and the job of `--prompt`.
+    pub fn load(&self, defaults: Settings) -> Result<(Engine, Job)> {
+        let (text, settings) = (input::text(&self.prompt)?, self.settings(defaults));
+        let engine = self.subject.load(&settings)?;
+        let prompt = self.subject.chat.framing().text(&text, engine.tokenizer())?;
+        let job = Job::new(prompt, settings.resolve(engine.model().checkpoint())?, engine.tokenizer())?;
         Ok((engine, job))
     }
 

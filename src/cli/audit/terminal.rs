@@ -1,9 +1,7 @@
-//! Tables and progress on a terminal.
-
-use std::ops::ControlFlow;
+//! Tables and notices on a terminal.
 
 use comfy_table::{CellAlignment, LineStyle, TableStyle};
-use samebits::audit::{DEFAULT_TOKENS, Progress, Remote, Table};
+use samebits::audit::{DEFAULT_TOKENS, Remote, Table};
 
 use crate::cli::output;
 
@@ -29,15 +27,4 @@ pub fn announce(remote: &Remote, requests: usize) {
         "sending {requests} requests of up to {tokens} output tokens to {url}, at most {} at a time",
         remote.max_in_flight
     ));
-}
-
-/// A callback that shows a bar until it is dropped, and stops the job on Ctrl-C.
-pub fn progress() -> impl FnMut(Progress) -> ControlFlow<()> {
-    output::catch_interrupts();
-    let bar = output::progress_bar(Some(0), "runs");
-    move |Progress { done, total }| {
-        bar.set_length(total as u64);
-        bar.set_position(done as u64);
-        if output::interrupted() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-    }
 }

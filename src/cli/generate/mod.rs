@@ -8,23 +8,26 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use indicatif::ProgressBar;
 use samebits::batch::{Batch, MAX_SAMPLES, OutputFile};
 use samebits::engine::{Engine, Queue, Request};
 use samebits::receipt::{Identity, Settings};
 
 use self::printer::Printer;
 use self::source::{Prompts, Source};
-use super::input::Entries;
+use super::input::{self, Entries};
 use super::options::{ChatArgs, DeviceArgs, EngineArgs, ModelArgs};
 use super::output::{self, Status};
+use super::progress::Bar;
 use super::sampling::{SamplingArgs, note_unapplied};
 
 /// Complete one prompt or a file of them
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true))]
 pub struct Args {
-    /// The prompt
+    /// The prompt, as --prompt takes it
+    #[arg(value_name = "TEXT", group = "input")]
+    text: Option<String>,
+    /// The prompt. `-` reads it from standard input
     #[arg(long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// Lines of text or JSON, a JSON array, or CSV or TSV with a `prompt` column. `-` is standard input
@@ -54,7 +57,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let prompts = match &args.prompts {
         Some(path) => Prompts::File(Entries::prompts(path)?),
-        None => Prompts::One(args.prompt.clone()),
+        None => Prompts::One(args.text.as_ref().or(args.prompt.as_ref()).map(|text| input::text(text)).transpose()?),
     };
     // Whatever can be refused without the weights is refused before them.
     let (checkpoint, settings) = (args.model.checkpoint()?, args.sampling.settings());
@@ -73,13 +76,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let identity = (args.json || file.is_some()).then(|| Identity::of(&engine)).transpose()?;
     // Results on the terminal are their own progress.
     let has_bar = args.prompts.is_some() && (file.is_some() || !io::stdout().is_terminal());
-    let bar = if has_bar { output::progress_bar(None, "outputs") } else { ProgressBar::hidden() };
+    let bar = if has_bar { Bar::new(None, "outputs") } else { Bar::hidden() };
     let mut printer = Printer::new(identity, file, bar);
 
     output::catch_interrupts();
     let is_complete = complete(&mut engine, &mut source, &mut printer, !args.engine.no_speculation)?;
     printer.end_text()?;
-    printer.bar.finish_and_clear();
+    printer.bar.end();
     if !is_complete {
         output::note(format_args!("interrupted after {} outputs", printer.outputs));
         return Ok(Status::Interrupted.into());

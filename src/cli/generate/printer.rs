@@ -1,19 +1,19 @@
 //! Where the results of `generate` go: as text or records to standard output, or as records to a file.
 
 use anyhow::{Result, bail};
-use indicatif::ProgressBar;
 use samebits::batch::{Output, OutputFile, Record};
 use samebits::engine::{Completion, Finish};
 use samebits::receipt::Identity;
 
 use super::source::Line;
 use crate::cli::output;
+use crate::cli::progress::Bar;
 
 pub struct Printer {
     /// Set if the outputs are receipts, and not text.
     pub identity: Option<Identity>,
     pub file: Option<OutputFile>,
-    pub bar: ProgressBar,
+    pub bar: Bar,
     pub outputs: usize,
     pub failed: usize,
     /// The bytes of the current text that have been printed, once it has begun.
@@ -21,7 +21,7 @@ pub struct Printer {
 }
 
 impl Printer {
-    pub fn new(identity: Option<Identity>, file: Option<OutputFile>, bar: ProgressBar) -> Self {
+    pub fn new(identity: Option<Identity>, file: Option<OutputFile>, bar: Bar) -> Self {
         let outputs = file.as_ref().map_or(0, OutputFile::kept);
         Self { identity, file, bar, outputs, failed: 0, streamed: None }
     }

@@ -166,3 +166,11 @@ pub fn read_all(path: &Path) -> Result<String> {
     ensure!(text.len() <= MAX_PROMPT_BYTES, "{} is larger than {} MiB", path.display(), MAX_PROMPT_BYTES >> 20);
     Ok(text)
 }
+
+/// The text of an argument, or for `-` all of standard input without its last line end.
+pub fn text(argument: &str) -> Result<String> {
+    if argument != "-" {
+        return Ok(argument.into());
+    }
+    Ok(read_all(Path::new("-"))?.lines().collect::<Vec<_>>().join("\n"))
+}

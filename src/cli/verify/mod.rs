@@ -16,7 +16,6 @@ use samebits::receipt::{Receipt, Verdict, Verifier};
 
 use self::report::Report;
 use self::saved::{Found, Saved};
-use super::input::Entries;
 use super::options::{DeviceArgs, EngineArgs, ModelArgs};
 use super::output;
 
@@ -26,10 +25,11 @@ const MAX_REMEMBERED: usize = 1000;
 /// Recompute stored receipts, on any device
 #[derive(clap::Args)]
 // Each receipt names its own profile.
-#[command(mut_arg("numerics", |arg| arg.hide(true).conflicts_with("file")))]
+#[command(mut_arg("numerics", |arg| arg.hide(true).conflicts_with("files")))]
 pub struct Args {
     /// Receipts as `generate --json` writes them, or a server's responses that hold them. `-` is standard input
-    file: PathBuf,
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
     /// A Hugging Face id or a folder [default: the one that each receipt names]
     #[arg(long)]
     model: Option<String>,
@@ -54,21 +54,21 @@ struct Setup {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (mut saved, mut report) = (Saved::new(Entries::receipts(&args.file)?), Report::new(args.json));
+    let (mut saved, mut report) = (Saved::open(args.files.clone())?, Report::new(args.json));
     let mut unloadable = HashMap::new();
     while !output::interrupted()
-        && let Some((line, found)) = saved.next(true)?
+        && let Some((place, found)) = saved.next(true)?
     {
         match found {
             Found::FailedPrompt => report.skip(),
-            Found::Judged(verdict) => report.add(line, verdict)?,
+            Found::Judged(verdict) => report.add(place, verdict)?,
             Found::Receipt(ref receipt, _) => match args.engine_for(receipt, &mut unloadable) {
                 Ok(mut engine) => {
                     let setup = args.setup(receipt);
-                    saved.put_back(line, found);
+                    saved.put_back(place, found);
                     args.verify_stretch(&mut engine, &setup, &mut saved, &mut report)?;
                 }
-                Err(verdict) => report.add(line, verdict)?,
+                Err(verdict) => report.add(place, verdict)?,
             },
         }
     }
@@ -133,29 +133,29 @@ impl Args {
         while !output::interrupted() && !(verifier.is_empty() && (needs_another || saved.has_ended())) {
             while !needs_another
                 && verifier.has_room()
-                && let Some((line, found)) = saved.next(verifier.is_empty())?
+                && let Some((place, found)) = saved.next(verifier.is_empty())?
             {
                 match found {
                     Found::Receipt(receipt, shown) if self.setup(&receipt) == *setup => {
                         match shown.check(&receipt, &tokenizer) {
-                            Ok(()) => verifier.push(line, *receipt),
-                            Err(mismatch) => verifier.push_verdict(line, Verdict::Diverged(mismatch)),
+                            Ok(()) => verifier.push(place, *receipt),
+                            Err(mismatch) => verifier.push_verdict(place, Verdict::Diverged(mismatch)),
                         }
                     }
                     Found::Receipt(..) => {
-                        saved.put_back(line, found);
+                        saved.put_back(place, found);
                         needs_another = true;
                     }
-                    Found::Judged(verdict) => verifier.push_verdict(line, verdict),
+                    Found::Judged(verdict) => verifier.push_verdict(place, verdict),
                     Found::FailedPrompt => report.skip(),
                 }
             }
             verifier.step()?;
-            while let Some((line, verdict)) = verifier.pop() {
+            while let Some((place, verdict)) = verifier.pop() {
                 if verdict == Verdict::Verified {
                     report.credit(&verifier.identity().model);
                 }
-                report.add(line, verdict)?;
+                report.add(place, verdict)?;
             }
         }
         Ok(())

@@ -1,11 +1,12 @@
 //! What `verify` found, and its verdict.
 
 use anyhow::{Result, ensure};
-use indicatif::ProgressBar;
 use samebits::receipt::{Mismatch, ModelIdentity, Verdict};
 use serde::Serialize;
 
+use super::saved::Place;
 use crate::cli::output::{self, Status};
+use crate::cli::progress::Bar;
 
 /// The most problems that `--json` lists, which keeps memory bounded. All are counted.
 const MAX_LISTED: usize = 1000;
@@ -13,7 +14,7 @@ const MAX_LISTED: usize = 1000;
 pub struct Report {
     findings: Findings,
     is_json: bool,
-    bar: ProgressBar,
+    bar: Bar,
 }
 
 #[derive(Default, Serialize)]
@@ -39,7 +40,8 @@ struct Model {
 
 #[derive(Serialize)]
 struct Problem {
-    line: usize,
+    #[serde(flatten)]
+    place: Place,
     kind: &'static str,
     #[serde(flatten)]
     mismatch: Option<Mismatch>,
@@ -48,7 +50,7 @@ struct Problem {
 
 impl Report {
     pub fn new(is_json: bool) -> Self {
-        Self { findings: Findings::default(), is_json, bar: output::progress_bar(None, "receipts") }
+        Self { findings: Findings::default(), is_json, bar: Bar::new(None, "receipts") }
     }
 
     /// Counts the record of a prompt that failed.
@@ -64,7 +66,7 @@ impl Report {
         }
     }
 
-    pub fn add(&mut self, line: usize, verdict: Verdict) -> Result<()> {
+    pub fn add(&mut self, place: Place, verdict: Verdict) -> Result<()> {
         let findings = &mut self.findings;
         findings.receipts += 1;
         self.bar.inc(1);
@@ -84,16 +86,16 @@ impl Report {
         };
         *count += 1;
         if !self.is_json {
-            self.bar.suspend(|| output::print_line(format_args!("line {line}: {message}")))?;
+            self.bar.suspend(|| output::print_line(format_args!("{place}: {message}")))?;
         }
         if findings.problems.len() < MAX_LISTED {
-            findings.problems.push(Problem { line, kind, mismatch, message });
+            findings.problems.push(Problem { place, kind, mismatch, message });
         }
         Ok(())
     }
 
-    pub fn finish(self) -> Result<Status> {
-        self.bar.finish_and_clear();
+    pub fn finish(mut self) -> Result<Status> {
+        self.bar.end();
         let mut findings = self.findings;
         ensure!(findings.receipts > 0 || output::interrupted(), "the input has no receipts");
         let status;
@@ -112,8 +114,8 @@ impl Report {
         if let Some(first) = findings.problems.first().filter(|_| status == Status::Error) {
             let (unchecked, receipts) = (findings.other_model + findings.errors, findings.receipts);
             anyhow::bail!(
-                "{unchecked} of {receipts} receipts could not be checked; line {}: {}",
-                first.line,
+                "{unchecked} of {receipts} receipts could not be checked; {}: {}",
+                first.place,
                 first.message
             );
         }

@@ -1,19 +1,23 @@
 //! Finding the receipts in what people save: records of `generate`, and a server's responses, whole or streamed.
 
 use std::collections::{HashMap, VecDeque};
+use std::fmt;
+use std::path::PathBuf;
+use std::vec;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use samebits::Error;
 use samebits::batch::Entry;
 use samebits::receipt::{Receipt, Verdict};
 use samebits::request::json::{self, MAX_VALUES};
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::response::Shown;
 use crate::cli::input::Entries;
+use crate::cli::output;
 
 const NO_RECEIPT: &str = "the response has no receipt; ask for one with \"receipt\": true";
 
@@ -42,33 +46,72 @@ struct Outline {
     digest: Option<IgnoredAny>,
 }
 
-pub struct Saved {
-    entries: Entries,
-    found: VecDeque<(usize, Found)>,
-    /// What each unfinished choice of a stream has shown, by the response's id and the choice's index.
-    streams: HashMap<String, Shown>,
+/// Where something was found.
+#[derive(Clone, Default, Serialize)]
+pub struct Place {
+    /// The file, if there are several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    file: Option<String>,
     line: usize,
 }
 
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.file.iter().try_for_each(|file| write!(f, "{}, ", output::one_line(file)))?;
+        write!(f, "line {}", self.line)
+    }
+}
+
+pub struct Saved {
+    entries: Entries,
+    later_files: vec::IntoIter<PathBuf>,
+    found: VecDeque<(Place, Found)>,
+    /// What each unfinished choice of a stream has shown, by the response's id and the choice's index.
+    streams: HashMap<String, Shown>,
+    place: Place,
+}
+
 impl Saved {
-    pub fn new(entries: Entries) -> Self {
-        Self { entries, found: VecDeque::new(), streams: HashMap::new(), line: 0 }
+    /// Reads one file or more, in turn.
+    pub fn open(files: Vec<PathBuf>) -> Result<Self> {
+        for file in &files[1..] {
+            ensure!(file.exists() || file.as_os_str() == "-", "can't read {}: it doesn't exist", file.display());
+        }
+        let mut later_files = files.into_iter();
+        let first = later_files.next().expect("clap requires a file");
+        let place = Place { file: (later_files.len() > 0).then(|| first.display().to_string()), line: 0 };
+        Ok(Self {
+            entries: Entries::receipts(&first)?,
+            later_files,
+            found: VecDeque::new(),
+            streams: HashMap::new(),
+            place,
+        })
     }
 
-    /// The next find, after its line; `None` as for [`Entries::next`].
-    pub fn next(&mut self, wait: bool) -> Result<Option<(usize, Found)>> {
+    /// The next find, after its place; `None` as for [`Entries::next`].
+    pub fn next(&mut self, wait: bool) -> Result<Option<(Place, Found)>> {
         while self.found.is_empty() {
             match self.entries.next(wait) {
                 Ok(Some((line, entry))) => {
-                    self.line = line;
+                    self.place.line = line;
                     self.read(entry).unwrap_or_else(|error| self.add(Found::Judged(Verdict::Failed(error))));
                 }
                 Ok(None) if self.entries.has_ended() && !self.streams.is_empty() => {
                     self.streams.clear();
                     self.add(failed("the stream ends before its last receipt"));
                 }
+                Ok(None) if self.entries.has_ended() && self.is_empty_among_others() => {
+                    self.place.line = 1;
+                    self.add(failed("the file has no receipts"));
+                }
+                Ok(None) if self.entries.has_ended() => {
+                    let Some(file) = self.later_files.next() else { break };
+                    self.place = Place { file: Some(file.display().to_string()), line: 0 };
+                    self.entries = Entries::receipts(&file)?;
+                }
                 Ok(None) => break,
-                Err(error) if self.line == 0 => return Err(error),
+                Err(error) if self.place.line == 0 => return Err(error),
                 // What came before still gets its verdicts.
                 Err(error) => self.add(failed(&format!("{error:#}"))),
             }
@@ -77,16 +120,20 @@ impl Saved {
     }
 
     /// Makes a find the next one again.
-    pub fn put_back(&mut self, line: usize, found: Found) {
-        self.found.push_front((line, found));
+    pub fn put_back(&mut self, place: Place, found: Found) {
+        self.found.push_front((place, found));
     }
 
     pub fn has_ended(&self) -> bool {
-        self.found.is_empty() && self.streams.is_empty() && self.entries.has_ended()
+        self.found.is_empty() && self.streams.is_empty() && self.entries.has_ended() && self.later_files.len() == 0
+    }
+
+    fn is_empty_among_others(&self) -> bool {
+        self.place.file.is_some() && self.place.line == 0
     }
 
     fn add(&mut self, found: Found) {
-        self.found.push_back((self.line, found));
+        self.found.push_back((self.place.clone(), found));
     }
 
     fn read(&mut self, entry: Entry) -> samebits::Result<()> {

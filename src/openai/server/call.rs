@@ -267,7 +267,7 @@ fn prompts(fields: &mut Fields) -> Result<Vec<Prompt>> {
 
 pub(super) fn chat(fields: &mut Fields, tokenizer: &Tokenizer) -> Result<Prompt> {
     let (messages, mut arguments) = (fields.messages()?, fields.template_arguments()?);
-    fields.add_answer_arguments(&mut arguments, tokenizer)?;
+    fields.add_answer_arguments(&mut arguments, Some(tokenizer))?;
     let chat = Chat { arguments, ..Chat::new(messages) };
     let format = AnswerFormat::of(&chat, tokenizer);
     let refuse = |name: &str, problem| Err(Refusal::new(Cause::Unsupported, name, problem).into());

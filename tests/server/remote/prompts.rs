@@ -49,7 +49,8 @@ async fn check_tells_a_server_that_varies_from_one_that_has_changed() {
     for expected in expected.into_iter().chain([all_new]) {
         era.fetch_add(1, SeqCst);
         let outcome = check(&url, &folder, "--model m").await;
-        let found = outcome.list("changes").iter().map(|case| json!([case["id"], case["cause"], case["repeats"]["varies"]]));
+        let found =
+            outcome.list("changes").iter().map(|case| json!([case["id"], case["cause"], case["repeats"]["varies"]]));
         assert_eq!((outcome.status, found.collect::<Value>()), (1, expected));
     }
     era.fetch_add(1, SeqCst);
@@ -60,7 +61,7 @@ async fn check_tells_a_server_that_varies_from_one_that_has_changed() {
 
 #[tokio::test]
 async fn our_own_server_never_changes_until_its_settings_do() {
-    let (server, folder) = (Server::start(TINY), folder());
+    let (server, folder) = (Server::start(TINY, &[]), folder());
     let flags = "--max-tokens 6 --temperature 0.9";
     check(&server.url("/v1"), &folder, &format!("{flags} --seed 3 --update")).await.assert(0, "");
     check(&server.url("/v1"), &folder, flags).await.assert(0, "");
@@ -76,8 +77,12 @@ async fn an_audit_names_the_prompt_that_varies() {
     let moody = StandIn::start(move |visit| answer(visit, is_moody(visit))).await;
     let outcome = audit(&moody, &flags(30)).await;
     outcome.assert(1, "1 of 3 prompts varied");
-    let found: Value = outcome.list("requests").iter().map(|own| json!([own["name"], own["diverged_runs"] != 0])).collect();
-    assert_eq!((found, &outcome.report["runs"]), (json!([["steady", false], ["moody", true], ["plain", false]]), &json!(30)));
+    let found: Value =
+        outcome.list("requests").iter().map(|own| json!([own["name"], own["diverged_runs"] != 0])).collect();
+    assert_eq!(
+        (found, &outcome.report["runs"]),
+        (json!([["steady", false], ["moody", true], ["plain", false]]), &json!(30))
+    );
 
     let steady = StandIn::start(|visit| answer(visit, false)).await;
     audit(&steady, &flags(30)).await.assert(0, "identical");
