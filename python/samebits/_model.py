@@ -106,7 +106,9 @@ class Model:
         path = Path(snapshot)
         records = [] if update and not path.exists() else path.read_text("utf-8-sig").split("\n")
         framing = framing_json(raw, system, chat_template_kwargs, date)
-        report, text = self._engine.check(lines, framing, [one.strip() for one in records], str(path) if update else None)
+        report, text = self._engine.check(
+            lines, framing, [one.strip() for one in records], str(path) if update else None
+        )
         return {**json.loads(report), "text": text}
 
     def score(self, prompts: Prompt | Iterable[Prompt]) -> list[Score]:

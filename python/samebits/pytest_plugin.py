@@ -55,4 +55,6 @@ def samebits_check(request: pytest.FixtureRequest) -> Checker:
     plain = re.sub(r"[^a-z0-9_]+", "-", name.lower())[:100]
     if plain != name:
         plain = f"{plain.strip('-')}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-    return Checker(request.path.parent / "snapshots" / request.path.stem / plain, request.config.getoption("--samebits-update"))
+    return Checker(
+        request.path.parent / "snapshots" / request.path.stem / plain, request.config.getoption("--samebits-update")
+    )
