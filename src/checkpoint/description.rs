@@ -239,6 +239,8 @@ pub(crate) struct MatrixSpec {
     pub gated: bool,
     /// How the device keeps it. It is the narrowest until the checkpoint's tensors have been seen.
     pub storage: Storage,
+    /// The memory of its parts, if they are blocks, whose types may differ.
+    pub block_bytes: Option<usize>,
 }
 
 /// Which tensors hold a [`Part`].
@@ -634,6 +636,7 @@ impl MatrixSpec {
             groups: 1,
             gated: false,
             storage: Storage::Bf16,
+            block_bytes: None,
         }
     }
 
@@ -654,7 +657,19 @@ impl MatrixSpec {
 
     /// The memory that all its groups take on a device.
     pub fn bytes(&self) -> usize {
-        self.storage.bytes(self.rows().saturating_mul(self.inputs))
+        self.block_bytes.unwrap_or(self.storage.bytes(self.rows().saturating_mul(self.inputs)))
+    }
+
+    /// Makes it a stack of plain rows, whose parts would have these storages on their own.
+    pub fn store_rows(&mut self, storages: &[Storage]) {
+        (self.layout, self.transposed, self.interleaved) = (Layout::Modules, false, false);
+        self.storage = Storage::of_stack(storages.iter().copied());
+        let bytes = |(part, &storage): (&Part, &Storage)| {
+            let kept = if matches!(storage, Storage::Blocks(_)) { storage } else { Storage::Blocks(BlockType::Q8_0) };
+            kept.bytes(part.outputs * self.inputs)
+        };
+        let bytes = self.parts.iter().zip(storages).map(bytes).sum();
+        self.block_bytes = matches!(self.storage, Storage::Blocks(_)).then_some(bytes);
     }
 
     /// The shape that one of its parts has in the checkpoint. For a tensor of experts, it is that of one of them.

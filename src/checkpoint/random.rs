@@ -50,6 +50,10 @@ pub(super) fn config(name: &str) -> Result<Value> {
         "tiny" => {
             with(qwen3(2, 128, 384, 4, true), json!({"vocab_size": 259, "head_dim": 32, "num_key_value_heads": 2}))
         }
+        // For tests of K-quants, whose blocks are wider than the rows of `tiny`.
+        "tiny-256" => {
+            with(qwen3(2, 256, 512, 4, true), json!({"vocab_size": 259, "head_dim": 64, "num_key_value_heads": 2}))
+        }
         "qwen3-0.6b" => qwen3(28, 1024, 3072, 16, true),
         "qwen3-8b" => qwen3(36, 4096, 12_288, 32, false),
         "qwen3-30b-a3b-cut" => with(

@@ -68,14 +68,14 @@ pub struct DeviceArgs {
     /// auto, cpu, cuda or cuda:N; or a list such as cuda:0,cuda:1,cpu, to divide the layers by free memory
     #[arg(long, default_value_t)]
     pub device: Targets,
-    /// scalar, avx2, avx512, avx512-bf16 or neon [default: the CPU's fastest]
+    /// scalar, avx2, avx-vnni, avx512, avx512-bf16, neon or neon-dot [default: the CPU's fastest]
     #[arg(long)]
     pub isa: Option<Isa>,
     /// CPU threads [default: one for each core]
     #[arg(long)]
     pub threads: Option<usize>,
-    /// portable, or for tensor cores ampere (A100, RTX 30 and 40) or hopper (H100 and later). No other device flag
-    /// changes the bits [default: portable, or int8 for a quantised GGUF]
+    /// portable, int8, or for bf16 tensor cores ampere (A100, RTX 30 and 40) or hopper (H100 and later). No other
+    /// device flag changes the bits [default: portable, or int8 for a quantised GGUF]
     #[arg(long)]
     pub numerics: Option<Numerics>,
     /// Whether a receipt chose the profile, so that no other is worth suggesting.

@@ -26,6 +26,9 @@ def write_vocabulary(model):
     model.gguf_writer.add_token_merges(["no merge"])
 
 
+# The tiny Qwen3-Next has a dense layer, which no published one has.
+gguf.MODEL_TENSORS[gguf.MODEL_ARCH.QWEN3NEXT] += [gguf.MODEL_TENSOR[f"FFN_{name}"] for name in ("GATE", "UP", "DOWN")]
+
 for folder, output, options in json.loads(sys.argv[2]):
     architecture = get_model_architecture(ModelBase.load_hparams(Path(folder), False), ModelType.TEXT)
     converter = get_model_class(architecture)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,55 +16,69 @@ TINY = ROOT / "tests/fixtures/reference/tiny"
 SAMEBITS = os.environ.get("SAMEBITS", ROOT / "target/debug/samebits")
 
 NO_WINDOW = {"sliding_window": None, "use_sliding_window": False, "layer_types": None}
-# The options that a GGUF has no key for. Each is set to what llama.cpp assumes, which published models have.
-ASSUMED = {
-    "gpt2": {"n_ctx": 640},
-    "ministral": NO_WINDOW | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]},
-    "mistral": NO_WINDOW,
-    "yarn": NO_WINDOW,
-}
-# Where the converter rounds or reorders, with the most that a log-probability may differ on average.
-INEXACT = {"llama3": 0.01}
-# Each file's checkpoint, and the converter's options.
-CASES = {folder.name: (folder.name, {}) for folder in sorted(TINY.iterdir())} | {
-    "gpt2": ("gpt2", {"type": "ALL_F32"}),
-    "qwen2": ("qwen2", {"type": "MOSTLY_F16"}),
-    "llama, fused": ("llama", {"fuse_qkv": True}),
-    "llama, split": ("llama", {"split_max_tensors": 8, "small_first_shard": True}),
-    "qwen3_moe, fused": ("qwen3_moe", {"fuse_qkv": True, "fuse_gate_up_exps": True}),
+
+
+@dataclass
+class Case:
+    checkpoint: str
+    # The options that a GGUF has no key for, set as llama.cpp assumes.
+    config: dict = field(default_factory=dict)
+    converter: dict = field(default_factory=dict)
+    # Where the converter rounds or reorders, the most that a log-probability may differ on average.
+    tolerance: float = 0
+    numerics: str = "portable"
+
+
+CASES = {folder.name: Case(folder.name) for folder in sorted(TINY.iterdir())} | {
+    "gemma2": Case("gemma2", {"query_pre_attn_scalar": 16}),
+    "gemma3": Case("gemma3", {"query_pre_attn_scalar": 16, "sliding_window_pattern": 6}),
+    "gemma3, no window": Case("gemma3", {"query_pre_attn_scalar": 16, "sliding_window_pattern": 1}),
+    "gpt2": Case("gpt2", {"n_ctx": 640}, {"type": "ALL_F32"}),
+    "gpt_oss_mxfp4": Case("gpt_oss_mxfp4", numerics="int8"),
+    "granite4": Case("granite4", {"mamba_n_groups": 1, "mamba_d_conv": 4, "mamba_d_state": 1, "mamba_d_head": 1, "mamba_n_heads": 96, "mamba_expand": 2}),
+    "llama, fused": Case("llama", converter={"fuse_qkv": True}),
+    "llama, split": Case("llama", converter={"split_max_tensors": 8, "small_first_shard": True}),
+    "llama3": Case("llama3", tolerance=0.003),
+    "ministral": Case("ministral", NO_WINDOW | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}),
+    "mistral": Case("mistral", NO_WINDOW),
+    "phi3": Case("phi3", tolerance=0.003),
+    "qwen2": Case("qwen2", converter={"type": "MOSTLY_F16"}),
+    "qwen3_5": Case("qwen3_5", tolerance=0.003),
+    "qwen3_5_moe": Case("qwen3_5_moe", tolerance=0.003),
+    "qwen3_moe, fused": Case("qwen3_moe", converter={"fuse_qkv": True}),
+    "qwen3_5_moe, fused": Case("qwen3_5_moe", converter={"fuse_gate_up_exps": True}, tolerance=0.003),
+    "qwen3_next": Case("qwen3_next", tolerance=0.003),
+    "yarn": Case("yarn", NO_WINDOW),
 }
 
 
 @pytest.fixture(scope="module")
 def converted(llama_cpp, tmp_path_factory):
-    """A folder with each checkpoint, and a folder of GGUFs for each case."""
+    """For each case, a folder with `safetensors` and `gguf`."""
     work, jobs = tmp_path_factory.mktemp("converted"), []
-    for folder in TINY.iterdir():
-        config = shutil.copytree(folder, work / folder.name) / "config.json"
+    for name, case in CASES.items():
+        config = shutil.copytree(TINY / case.checkpoint, work / name / "safetensors") / "config.json"
         fields = json.loads(config.read_text())
-        fields.get("text_config", fields).update(ASSUMED.get(folder.name, {}))
+        fields.get("text_config", fields).update(case.config)
         config.write_text(json.dumps(fields))
-    for case, (name, options) in CASES.items():
-        (work / f"{case}.out").mkdir()
-        jobs.append([str(work / name), str(work / f"{case}.out/model.gguf"), options])
-    subprocess.run(
-        [sys.executable, Path(__file__).with_name("convert.py"), llama_cpp.parent, json.dumps(jobs)], check=True
-    )
+        (work / name / "gguf").mkdir()
+        jobs.append([str(config.parent), str(work / name / "gguf/model.gguf"), case.converter])
+    convert = [sys.executable, Path(__file__).with_name("convert.py"), llama_cpp.parent, json.dumps(jobs)]
+    subprocess.run(convert, check=True)
     return work
 
 
-def score(model, name):
-    ids = TINY / name / "expected.json"
-    command = [SAMEBITS, "score", "--json", "--device=cpu", "--threads=1", "--model", model, "--token-ids", ids]
+def score(model, case):
+    command = [SAMEBITS, "score", "--json", "--device=cpu", "--threads=1", "--numerics", case.numerics]
+    command += ["--model", model, "--token-ids", TINY / case.checkpoint / "expected.json"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_gguf_gives_the_results_of_its_safetensors(converted, case):
-    name = CASES[case][0]
-    expected, found = score(converted / name, name), score(min((converted / f"{case}.out").iterdir()), name)
-    error = np.abs(np.subtract(found["logprobs"], expected["logprobs"])).mean()
-    assert error <= INEXACT.get(case, 0)
-    assert case in INEXACT or found["digest"] == expected["digest"]
+@pytest.mark.parametrize("name", CASES)
+def test_a_gguf_gives_the_results_of_its_safetensors(converted, name):
+    case, folder = CASES[name], converted / name
+    expected, found = score(folder / "safetensors", case), score(min((folder / "gguf").iterdir()), case)
+    assert np.abs(np.subtract(found["logprobs"], expected["logprobs"])).mean() <= case.tolerance
+    assert case.tolerance or found["digest"] == expected["digest"]

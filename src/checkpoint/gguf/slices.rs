@@ -5,9 +5,8 @@ use std::ops::Range;
 
 use super::Gguf;
 use super::header::StoredTensor;
-use crate::checkpoint::description::{Layout, MatrixSpec, NormSpec, Part, VectorSpec};
+use crate::checkpoint::description::{MatrixSpec, NormSpec, Part, VectorSpec};
 use crate::checkpoint::tensors::NumberType;
-use crate::ops::Storage;
 use crate::{Error, Result};
 
 /// One of a description's tensors, as neighbouring rows of a stored one.
@@ -102,8 +101,8 @@ impl<'a> Slices<'a> {
                 above += member.rows;
             }
         }
-        (matrix.parts, matrix.storage) = (parts, Storage::of_stack(storages));
-        (matrix.layout, matrix.transposed, matrix.interleaved) = (Layout::Modules, false, false);
+        matrix.parts = parts;
+        matrix.store_rows(&storages);
         Ok(())
     }
 

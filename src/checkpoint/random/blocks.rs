@@ -4,7 +4,7 @@ use half::f16;
 use rayon::prelude::*;
 
 use super::split_mix;
-use crate::checkpoint::description::{Description, FeedForward, Layout, MatrixSpec, Part};
+use crate::checkpoint::description::{Description, FeedForward, Part};
 use crate::ops::{BlockType, Storage};
 use crate::{Error, Result};
 
@@ -50,9 +50,7 @@ pub(in crate::checkpoint) fn quantise(description: &mut Description, tag: &str) 
             }
         };
         let parts: Vec<_> = matrix.parts.iter().map(|part| (part.weight(), kind(part))).collect();
-        let storage = Storage::of_stack(parts.iter().map(|part| Storage::Blocks(part.1)));
-        let plain = MatrixSpec { layout: Layout::Modules, transposed: false, interleaved: false, ..matrix.clone() };
-        *matrix = MatrixSpec { storage, ..plain };
+        matrix.store_rows(&parts.iter().map(|part| Storage::Blocks(part.1)).collect::<Vec<_>>());
         types.extend(parts);
     }
     Ok(types)

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::file::{Gguf, TYPES, seeded_bytes};
 use super::save;
-use crate::{json_lines, run, samebits};
+use crate::{assert_refused, json_lines, run, samebits};
 
 /// tests/gguf/test_weights.py holds PyPI's `gguf` to the same digests.
 #[test]
@@ -23,6 +23,18 @@ fn any_bytes_decode_to_the_weights_that_the_gguf_package_gives() {
     };
     let expected = fs::read_to_string("tests/fixtures/gguf-weights.json").unwrap();
     assert_eq!(BTreeMap::from(BlockType::ALL.map(digest)), serde_json::from_str(&expected).unwrap());
+}
+
+#[test]
+fn a_random_model_takes_a_tag_and_keeps_its_logits_in_range() {
+    for tag in BlockType::ALL.map(BlockType::name).into_iter().chain(["q4_k_m"]) {
+        let score = format!("score --json --text Hello --device cpu --model random:tiny-256:{tag}");
+        let logprobs = json_lines(&run(&mut samebits(&score), 0).stdout).remove(0)["logprobs"].take();
+        let logprobs: Vec<f64> = serde_json::from_value(logprobs).unwrap();
+        assert!(logprobs.iter().all(|&logprob| (-12.0..-1.0).contains(&logprob)), "{tag}: {logprobs:?}");
+        assert!(logprobs.iter().any(|logprob| (logprob - logprobs[0]).abs() > 0.1), "{tag}: {logprobs:?}");
+    }
+    assert_refused(&mut samebits("score --text Hi --model random:tiny:Q9"), "these exist: Q4_K_M, Q8_0");
 }
 
 #[test]
