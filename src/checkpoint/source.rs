@@ -138,24 +138,17 @@ impl Source {
             }
         };
         names.sort_unstable();
-        if let Some(choices) = self.gguf_choices(&place, &names) {
-            return Error::Model(format!("{place} has no {file}, but it has GGUFs; {choices}"));
+        let ggufs: Vec<_> = file_names::models(&names).collect();
+        if matches!(self, Self::Folder(_)) && !ggufs.is_empty() {
+            let ggufs = ggufs.join(", ");
+            return Error::Model(format!("{place} has no {file}, but it has GGUFs; give the path of one: {ggufs}"));
+        } else if let Some(error) = file_names::needs_tag(&place, file, &names) {
+            return error;
         }
         let foreign = names.iter().filter_map(|name| Some((name, foreign_format(name)?))).min();
         Error::Model(match foreign.filter(|_| !names.iter().any(|name| name.ends_with(".safetensors"))) {
             Some((name, kind)) => format!("{place} has no {file}, and {name:?} is {kind} file; {ONLY_SAFETENSORS}"),
             None => format!("{place} has no {file}"),
-        })
-    }
-
-    /// How to name each of the GGUFs among a model's files, if it has any.
-    fn gguf_choices(&self, place: &str, names: &[String]) -> Option<String> {
-        let first = *file_names::tags(names).first()?;
-        Some(match self {
-            Self::Folder(_) => {
-                format!("give the path of one: {}", file_names::models(names).collect::<Vec<_>>().join(", "))
-            }
-            _ => format!("add one of these tags, as in {place}:{first}: {}", file_names::tags(names).join(", ")),
         })
     }
 }

@@ -2,6 +2,8 @@
 
 use std::path::{Component, Path};
 
+use crate::Error;
+
 const EXTENSION: &str = ".gguf";
 /// A file with one of these in its name goes with a model, and isn't one: a vision tower, a drafter or statistics.
 const COMPANIONS: [&str; 6] = ["mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-"];
@@ -62,4 +64,11 @@ pub(crate) fn tags(files: &[String]) -> Vec<&str> {
         stem.rsplit(['-', '.', '/']).next().filter(|word| choose(files, word) == Some(file)).unwrap_or(file)
     });
     tags.collect()
+}
+
+/// The error for a model of the hub that lacks a file because it is a collection of GGUFs, if it is one.
+pub(crate) fn needs_tag(id: &str, lacked: &str, files: &[String]) -> Option<Error> {
+    let tags = tags(files);
+    let advice = format!("add one of these tags, as in {id}:{}: {}", tags.first()?, tags.join(", "));
+    Some(Error::Model(format!("{id} has no {lacked}, but it has GGUFs; {advice}")))
 }

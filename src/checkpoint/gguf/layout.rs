@@ -122,10 +122,16 @@ impl Block<'_, '_> {
     fn delta_net(&mut self, spec: &mut DeltaNetSpec) -> Result<()> {
         let (shape, heads) = (spec.shape, spec.shape.value_heads);
         let member = |module, rows| Member::new(self.name(module), rows);
-        let mut members = vec![member("attn_qkv", shape.channels()), member("attn_gate", shape.outputs())];
+        // Newer files have two matrices as one.
+        let pair = |both, [first, second]: [Member; 2]| match self.slices.has(&self.name(both)) {
+            true => vec![member(both, first.rows + second.rows)],
+            false => vec![first, second],
+        };
+        let mut members =
+            pair("attn_qkv_gate", [member("attn_qkv", shape.channels()), member("attn_gate", shape.outputs())]);
         spec.shape.layout = if shape.layout != DeltaNetLayout::ByKeyHead {
             // Qwen3.5. The converter reorders its value heads, and with them columns inside quantised blocks.
-            members.extend([member("ssm_beta", heads), member("ssm_alpha", heads)]);
+            members.extend(pair("ssm_beta_alpha", [member("ssm_beta", heads), member("ssm_alpha", heads)]));
             DeltaNetLayout::Tiled
         } else if self.slices.has(&self.name("ssm_in")) {
             // The first files of Qwen3-Next have transformers' matrices.

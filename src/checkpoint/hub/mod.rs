@@ -19,6 +19,7 @@ use reqwest::StatusCode;
 
 use self::blob::Transfer;
 use self::client::{Client, Failure, RemoteFile};
+use super::gguf::file_names;
 use super::{CONFIG, Download, OnDownload, OpenOptions};
 use crate::{Error, Result};
 
@@ -49,7 +50,10 @@ impl Snapshot {
     pub fn open(id: &str, options: &OpenOptions) -> Result<Self> {
         let mut snapshot = Self::as_cached(id, options)?;
         if !snapshot.folder().join(CONFIG).is_file() {
-            snapshot.settle_commit().map_err(|cause| snapshot.explain(CONFIG, cause))?;
+            let other_files = snapshot.settle_commit().map_err(|cause| snapshot.explain(CONFIG, cause))?;
+            if let Some(error) = file_names::needs_tag(id, CONFIG, &other_files) {
+                return Err(error);
+            }
         }
         Ok(snapshot)
     }
@@ -76,14 +80,13 @@ impl Snapshot {
         })
     }
 
-    /// Downloads config.json, which fixes the commit that all other files come from.
-    fn settle_commit(&mut self) -> Result<(), Unknown> {
+    /// Downloads config.json, which fixes the commit that all other files come from. If the model has none, it returns
+    /// the names of the files that it does have.
+    fn settle_commit(&mut self) -> Result<Vec<String>, Unknown> {
         match self.download(CONFIG) {
             // The listing tells a missing model from one that has other files.
-            Err(Unknown::Failed(Failure::NoSuchFile | Failure::Status(StatusCode::NOT_FOUND))) => {
-                self.files().map(drop)
-            }
-            commit => self.pin(commit?),
+            Err(Unknown::Failed(Failure::NoSuchFile | Failure::Status(StatusCode::NOT_FOUND))) => self.files(),
+            commit => self.pin(commit?).map(|()| Vec::new()),
         }
     }
 

@@ -174,7 +174,7 @@ fn text_templates_end_tokens_and_settings_come_from_the_metadata() {
     assert_eq!(load(json!({"general.name": "Phi3"})).encode("<tool> Hi").unwrap(), [1, 260, SPACE_HI]);
 
     let sampled = receipt(&model(json!({"general.sampling.temp": 0.6, "general.sampling.top_p": 0.95})));
-    let settings = ["temperature", "top_p", "top_k"].map(|name| sampled["parameters"][name].as_f64().unwrap());
+    let settings = ["temperature", "top_p", "top_k"].map(|name| sampled["sampling"][name].as_f64().unwrap());
     assert_eq!(settings, [0.6, 0.95, 0.0]);
-    assert_eq!(receipt(&model(json!({})))["parameters"]["temperature"], 0.0);
+    assert_eq!(receipt(&model(json!({})))["sampling"]["temperature"], 0.0);
 }
