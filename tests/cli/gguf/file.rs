@@ -162,9 +162,9 @@ fn encode(value: &Value) -> (u32, Vec<u8>) {
             None => (6, (number.as_f64().unwrap() as f32).to_le_bytes().into()),
         },
         Value::Array(list) => {
-            let head = list.first().map_or(5, |first| encode(first).0).to_le_bytes().into_iter();
-            let elements = list.iter().flat_map(|element| encode(element).1);
-            (9, head.chain((list.len() as u64).to_le_bytes()).chain(elements).collect())
+            let (types, elements): (Vec<u32>, Vec<_>) = list.iter().map(encode).unzip();
+            let (element_type, count) = (types.first().unwrap_or(&5), list.len() as u64);
+            (9, [&element_type.to_le_bytes()[..], &count.to_le_bytes(), &elements.concat()].concat())
         }
         other => (8, string(other.as_str().unwrap_or_default())),
     }
