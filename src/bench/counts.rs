@@ -92,7 +92,11 @@ impl Counted {
             Action::Attend(attend) => {
                 let visible = |position: usize| (position + 1).min(attend.window.unwrap_or(usize::MAX)) as f64;
                 let (pairs, keys) = match self {
-                    Self::Prefill { .. } => ((0..rows).map(visible).sum(), rows as f64),
+                    &Self::Prefill { tokens } => {
+                        // The rows are the prompt's last: all of it, or in the tail its one output.
+                        let first = tokens - rows;
+                        ((first..tokens).map(visible).sum(), visible(first) + (rows - 1) as f64)
+                    }
                     Self::Decode { positions, .. } => {
                         let keys = rows as f64 * positions.clone().map(visible).sum::<f64>() / positions.len() as f64;
                         (keys, keys)

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 
 pub(super) const PREFIX: &str = "random:";
 /// The names of the random models. A tag makes one quantised, as in `random:qwen3-8b:Q4_K_M`.
-pub const RANDOM_MODELS: [&str; 7] = [
+pub const RANDOM_MODELS: [&str; 9] = [
     "random:tiny",
     "random:qwen3-0.6b",
     "random:qwen3-8b",
@@ -17,6 +17,8 @@ pub const RANDOM_MODELS: [&str; 7] = [
     "random:qwen3-30b-a3b-cut",
     "random:qwen3.5-0.8b",
     "random:qwen3.5-9b",
+    "random:gemma-4-e2b",
+    "random:gpt-oss-20b-cut",
 ];
 
 const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
@@ -76,6 +78,17 @@ pub(super) fn config(name: &str) -> Result<Value> {
                 },
             }),
         ),
+        "gemma-4-e2b" => json!({
+            "model_type": "gemma4_text", "num_hidden_layers": 35, "hidden_size": 1536, "intermediate_size": 6144,
+            "num_key_value_heads": 1, "num_kv_shared_layers": 20, "use_double_wide_mlp": true, "eos_token_id": 258,
+            "final_logit_softcapping": 30,
+            "layer_types": (1..=35).map(|count| if count % 5 == 0 { "full_attention" } else { "sliding_attention" }).collect::<Value>(),
+        }),
+        "gpt-oss-20b-cut" => json!({
+            "model_type": "gpt_oss", "vocab_size": 201_088, "num_hidden_layers": 4, "hidden_size": 2880,
+            "intermediate_size": 2880, "num_attention_heads": 64, "num_local_experts": 32, "eos_token_id": 258,
+            "quantization_config": {"quant_method": "mxfp4"},
+        }),
         _ => return Err(Error::Model(format!("there is no {name:?}; these exist: {}", RANDOM_MODELS.join(", ")))),
     })
 }

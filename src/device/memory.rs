@@ -168,7 +168,7 @@ impl Device {
     }
 
     /// The same for rows that hold only queries. They write no page, so their sequences may share any.
-    pub(super) fn set_query_batch(&mut self, batch: &mut Batch, sequences: Vec<Sequence>) -> Result<()> {
+    pub(crate) fn set_query_batch(&mut self, batch: &mut Batch, sequences: Vec<Sequence>) -> Result<()> {
         self.load_batch(batch, sequences, true, None)
     }
 

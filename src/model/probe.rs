@@ -114,8 +114,8 @@ pub struct Probed<'a> {
     pub layer: Option<usize>,
     /// The op.
     pub op: Op,
-    /// The step's row that each row of `values` belongs to, ascending. After the last layer's mixer these are
-    /// only the step's outputs, and logits may come in several parts.
+    /// The step's row that each row of `values` belongs to, ascending. After the last mixer that keeps a state, these
+    /// are only the step's outputs, and logits may come in several parts.
     pub rows: &'a [u32],
     /// The output, row by row.
     pub values: &'a [f32],

@@ -21,7 +21,7 @@ pub(crate) type VectorId = usize;
 
 #[derive(Default)]
 pub(crate) struct Program {
-    /// Up to the last mixer. It runs on every row of a step, since later steps need their state.
+    /// Up to the last mixer that keeps a state of its own. It runs on every row of a step, since later steps need their state.
     pub trunk: Phase,
     /// From there to the final norm. It runs only on the rows whose logits are wanted.
     pub tail: Phase,

@@ -8,7 +8,7 @@ use super::forward::Pass;
 use super::inputs::Inputs;
 use super::layout::CacheLayout;
 use super::load::Packed;
-use super::program::{BufferId, Phase, Program};
+use super::program::{Phase, Program, live_before};
 use super::rotations::Rotations;
 use super::split::Share;
 use super::{Control, Probe};
@@ -47,9 +47,8 @@ impl Stage {
         weights: Packed,
         mut device: Device,
     ) -> Result<Self> {
-        let (before, rest) = program.trunk.instructions.split_at(share.trunk.start);
-        let is_shared = |&id: &BufferId| before.iter().any(|earlier| earlier.layer.is_none() && earlier.output == id);
-        let inputs = program.tail.inputs.iter().copied().filter(is_shared).collect();
+        let rest = &program.trunk.instructions[share.trunk.start..];
+        let inputs = live_before(&[rest, &program.tail.instructions].concat());
         Ok(Self {
             trunk: Phase { inputs, instructions: rest[..share.trunk.len()].to_vec() },
             inputs: Inputs::new(&mut device, program, layout, &share, FIRST_CAPACITY)?,
@@ -93,13 +92,18 @@ impl Stage {
         let all_rows: Vec<u32> = (0..rows as u32).collect();
         let mut forward = |device: &mut Device| {
             inputs.rotations.iter_mut().try_for_each(|rotations| rotations.gather(device, &inputs.positions))?;
-            let probe = probe.as_deref_mut();
-            let mut pass = Pass { device, weights, inputs, buffers, cache, control: *control, probe };
-            pass.run(trunk, &all_rows)?;
+            let control = *control;
+            Pass { device, weights, inputs, buffers, cache, control, probe: probe.as_deref_mut() }
+                .run(trunk, &all_rows)?;
             if outputs.is_empty() || !share.is_last {
                 return Ok(());
             }
-            if outputs.len() == all_rows.len() {
+            let takes_all = outputs.len() == all_rows.len();
+            if !takes_all {
+                inputs.narrow(device)?;
+            }
+            let mut pass = Pass { device, weights, inputs, buffers, cache, control, probe: probe.as_deref_mut() };
+            if takes_all {
                 pass.run(&program.tail, outputs)?;
             } else {
                 pass.run_on_selection(&program.tail, outputs, tail_inputs)?;

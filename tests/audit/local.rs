@@ -44,6 +44,17 @@ fn every_family_passes_a_short_audit_greedy_and_seeded() {
 }
 
 #[test]
+fn the_families_with_further_parts_pass_a_short_audit_past_their_windows() {
+    let families = "gemma2 gemma3 gemma4 gemma4_moe gpt_oss gpt_oss_mxfp4 granite granite4 ministral3 mixtral olmo2 olmo3 phi3 smollm3";
+    for family in families.split(' ') {
+        let mut engine = tiny(family);
+        let seeded = Settings { seed: Some(3), temperature: Some(0.8), ..Settings::default() };
+        let report = run(Audit { job: job(&engine, seeded, 80), ..short(&engine, 20) }, &mut engine);
+        assert_eq!((report.verdict, report.findings.runs), (Verdict::Identical, 20), "{family}");
+    }
+}
+
+#[test]
 fn the_first_divergent_op_is_the_one_that_was_made_variant() {
     for op in Op::ORDERED {
         // Rounding to bf16 swallows most small differences, so those models run for long. Qwen2's operands are f32.

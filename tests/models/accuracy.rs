@@ -43,15 +43,15 @@ const GOLDEN: [(&str, Numerics, &str); 32] = [
     ("gpt2", Numerics::Portable, "402393a5136ac7cf"),
 ];
 
-fn cpu(isa: Isa, numerics: Numerics) -> Device {
+pub fn cpu(isa: Isa, numerics: Numerics) -> Device {
     Device::open(DeviceOptions { target: Target::Cpu, isa: Some(isa), threads: None, numerics }).unwrap()
 }
 
-/// Checks the accuracy bar, and returns the start of the run's digest.
-fn accurate_digest(mut model: Model, expected: &Path) -> String {
+/// The mean error of a model's log-probabilities, the most that it may be, and the start of the run's digest.
+pub fn error_and_bar(model: &mut Model, expected: &Path) -> (f64, f64, String) {
     let (reference, ids) = (read_json(expected), token_ids(expected));
     let logprobs: Vec<f64> = serde_json::from_value(reference["logprobs"].clone()).unwrap();
-    let outcomes = score(&mut model, &ids, 512);
+    let outcomes = score(model, &ids, 512);
     assert_eq!(outcomes.len(), logprobs.len());
     let errors = outcomes.iter().zip(&logprobs).map(|(outcome, exact)| (f64::from(outcome.logprob) - exact).abs());
     let error = errors.sum::<f64>() / logprobs.len() as f64;
@@ -61,9 +61,15 @@ fn accurate_digest(mut model: Model, expected: &Path) -> String {
         // Eight bits keep about as much of the largest value in a group as a bf16 does, and less of the others.
         Operand::Int8 => 0.1,
     };
+    (error, bar, format!("{:.16}", digest(&ids, &outcomes)))
+}
+
+/// Checks the accuracy bar, and returns the start of the run's digest.
+pub fn accurate_digest(mut model: Model, expected: &Path) -> String {
+    let (error, bar, digest) = error_and_bar(&mut model, expected);
     println!("{}, {}: mean error {error:.6}, bar {bar:.6}", model.checkpoint().name(), model.device().numerics());
     assert!(error <= bar, "{}: the mean error {error} is above {bar}", expected.display());
-    format!("{:.16}", digest(&ids, &outcomes))
+    digest
 }
 
 fn assert_golden(profile: Numerics) {
@@ -123,4 +129,12 @@ fn gpt2_is_accurate_and_has_its_digest_on_every_vector_instruction_set() {
         "gpt2.json",
         "31e0e94d1c5b2b3b",
     );
+}
+
+#[cfg(feature = "hub")]
+#[test]
+#[ignore = "downloads a model"]
+fn granite_is_accurate_and_has_its_digest_on_every_vector_instruction_set() {
+    let revision = "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2";
+    assert_real_model("ibm-granite/granite-4.0-350m", revision, "granite-4.0-350m.json", "2885940ecffb5458");
 }

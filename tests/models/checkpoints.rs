@@ -19,7 +19,7 @@ const WEIGHTS: &str = "model.safetensors";
 type Stored = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
 /// A copy of a tiny model with its tensors changed, in one file.
-fn with_tensors(name: &str, change: impl FnOnce(&mut Stored)) -> TempDir {
+pub fn with_tensors(name: &str, change: impl FnOnce(&mut Stored)) -> TempDir {
     let (model, mut stored) = (copy_of(name), Stored::new());
     for path in fs::read_dir(model.path()).unwrap().map(|entry| entry.unwrap().path()) {
         if path.extension().unwrap() == "safetensors" {
@@ -35,13 +35,13 @@ fn with_tensors(name: &str, change: impl FnOnce(&mut Stored)) -> TempDir {
     model
 }
 
-fn with_config(name: &str, changes: Value) -> TempDir {
+pub fn with_config(name: &str, changes: Value) -> TempDir {
     let model = copy_of(name);
     patch(&model, "config.json", changes);
     model
 }
 
-fn bits(model: &TempDir) -> Digest {
+pub fn bits(model: &TempDir) -> Digest {
     bits_of(load(model.path()).unwrap())
 }
 
@@ -51,7 +51,7 @@ fn bits_of(mut model: Model) -> Digest {
 }
 
 #[track_caller]
-fn assert_refused(model: &TempDir, causes: &[&str]) {
+pub fn assert_refused(model: &TempDir, causes: &[&str]) {
     let error = load(model.path()).err().expect("the model loaded").to_string();
     assert!(causes.iter().all(|cause| error.contains(cause)) && !error.contains('\n'), "{causes:?}: {error}");
 }

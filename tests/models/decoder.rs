@@ -118,7 +118,7 @@ fn a_malformed_step_is_an_error() {
 #[test]
 fn random_models_have_the_real_sizes() {
     let millions = RANDOM_MODELS.map(|name| Checkpoint::open(name).unwrap().parameters() / 1_000_000);
-    assert_eq!(millions, [0, 596, 8190, 1235, 3114, 752, 8953]);
+    assert_eq!(millions, [0, 596, 8190, 1235, 3114, 752, 8953, 4628, 4451]);
 }
 
 #[test]

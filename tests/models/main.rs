@@ -6,6 +6,7 @@ mod accuracy;
 mod adapters;
 mod checkpoints;
 mod decoder;
+mod families;
 mod support;
 mod templates;
 mod text;

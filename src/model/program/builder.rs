@@ -56,7 +56,9 @@ impl<'a> Builder<'a> {
         for (index, layer) in self.description.layers.iter().enumerate() {
             self.layer = Some(index);
             let (mixed, projection) = self.mix(layer);
-            trunk_len = self.instructions.len();
+            if !matches!(layer.state, State::Borrowed { .. }) {
+                trunk_len = self.instructions.len();
+            }
             self.branch(layer.mixer_post_norm.as_ref(), layer.branch_factor, |this, sum| {
                 this.matmul_into(Op::Projection, mixed, projection, sum);
             });
