@@ -6,6 +6,12 @@ use std::{env, fs};
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    // Without optimisation each inlined copy of a function gets stack slots of its own, and the unrolled integer kernels
+    // would overflow a thread's stack.
+    println!("cargo::rustc-check-cfg=cfg(optimised)");
+    if env::var_os("OPT_LEVEL").is_some_and(|level| level != "0") {
+        println!("cargo::rustc-cfg=optimised");
+    }
     if env::var_os("CARGO_FEATURE_CUDA").is_none() {
         return;
     }

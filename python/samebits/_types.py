@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypedDict
 
-Numerics: TypeAlias = Literal["portable", "hopper", "ampere"]
+Numerics: TypeAlias = Literal["portable", "hopper", "ampere", "int8"]
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or messages with a `role` and a `content`."""

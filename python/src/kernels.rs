@@ -33,7 +33,13 @@ impl Kernels {
             // SAFETY: the package's one caller looks these up in PyTorch's library.
             unsafe { openmp::adopt(addresses) };
         }
-        Ok(Self { numerics: numerics.parse()?, uses_openmp: openmp.is_some(), idle: Mutex::default() })
+        let numerics = numerics.parse()?;
+        if numerics == Numerics::Int8 {
+            let problem =
+                "can't be int8 here: it quantises weights as a Model loads them, and these ops take arrays as they are";
+            return Err(samebits::Error::Parameter { name: "numerics", problem: problem.into() }.into());
+        }
+        Ok(Self { numerics, uses_openmp: openmp.is_some(), idle: Mutex::default() })
     }
 
     #[pyo3(signature = (a, b, bias=None, like=None))]

@@ -205,6 +205,7 @@ X, HEADS = torch.ones(2, 3), torch.ones(1, 2, 3, 4)
         (lambda: kernels.matmul(X, X), ValueError, r"\[2, 3\] can't be multiplied by \[2, 3\]"),
         (lambda: kernels.matmul(X, X.T.half()), ValueError, "differ in type"),
         (lambda: kernels.matmul(X, X.T, numerics="hopper"), ValueError, "only bf16"),
+        (lambda: kernels.matmul(X, X.T, numerics="int8"), ValueError, "can't be int8"),
         (lambda: kernels.linear(X, X, X), ValueError, "bias"),
         (lambda: kernels.sum(X.double()), NotImplementedError, "float64"),
         (lambda: kernels.sum(np.arange(3)), NotImplementedError, "int64"),

@@ -100,6 +100,15 @@ def test_verify_names_what_was_changed(model, tiny_llama, tmp_path):
         assert [verdict.kind for verdict in model.verify(lines)] == ["verified"] * 2
 
 
+def test_int8_has_bits_of_its_own_in_any_batch_and_its_receipts_verify():
+    model = Model("random:tiny", device="cpu", numerics="int8")
+    [alone], together = model.generate(["Hi"], SAMPLED), model.generate(["Hello there", "Hi"], SAMPLED)
+    assert (alone["numerics"]["profile"], alone["numerics"]["operand"]) == ("int8", "int8")
+    [portable] = Model("random:tiny", device="cpu").generate(["Hi"], SAMPLED)
+    assert alone["digest"] == together[1]["digest"] != portable["digest"]
+    assert [verdict.kind for verdict in model.verify(together)] == ["verified"] * 2
+
+
 @pytest.mark.parametrize(
     "call, kind, words",
     [

@@ -172,6 +172,12 @@ def test_what_the_kernels_do_not_cover_raises(call, words):
     assert (X.double() @ X.double()).sum() == 8
 
 
+def test_int8_is_refused_before_anything_is_overridden():
+    with pytest.raises(ValueError, match="can't be int8"), batch_invariant("int8"):
+        pass
+    assert (X.double() @ X.double()).sum() == 8
+
+
 # All that transformers' decoders use, and the other activations whose tails differ.
 ELEMENTWISE = {
     "silu": F.silu,

@@ -30,7 +30,7 @@ pub fn attention_heads(checkpoint: &Checkpoint, operand: Operand) -> Vec<Heads> 
     }))
 }
 
-fn in_layers(program: &Program) -> impl Iterator<Item = &Instruction> {
+pub(super) fn in_layers(program: &Program) -> impl Iterator<Item = &Instruction> {
     program.trunk.instructions.iter().chain(&program.tail.instructions)
 }
 

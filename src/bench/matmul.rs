@@ -6,7 +6,7 @@ use half::bf16;
 
 use super::meter::Cost;
 use super::workload::{COLD_BYTES, Input, Launch, Workload, random_rows};
-use crate::ops::{Elements, Epilogue, Format, Matrix, Shape, WeightsSource};
+use crate::ops::{Elements, Epilogue, Format, Matrix, Shape, Storage, WeightsSource};
 use crate::{Device, Operand, Result};
 
 pub(super) fn ours(device: &mut Device, batch: usize, shape: Shape, operand: Operand) -> Result<Workload> {
@@ -14,7 +14,8 @@ pub(super) fn ours(device: &mut Device, batch: usize, shape: Shape, operand: Ope
     let mut values = distinct.repeat(shape.elements().div_ceil(distinct.len()));
     values.truncate(shape.elements());
     let parts = [Matrix { elements: Elements::Bf16(&values), shape }];
-    let (source, bytes) = (WeightsSource::stored_as(operand.into(), &parts), shape.elements() * operand.size());
+    let (source, bytes) =
+        (WeightsSource::stored_as(operand.into(), &parts), Storage::from(operand).bytes(shape.elements()));
     let (start, mut copies) = (Instant::now(), vec![device.weights(&source)?]);
     while device.is_cpu() && copies.len() < (COLD_BYTES / bytes).min(1024) && start.elapsed() < Duration::from_secs(1) {
         copies.push(device.weights(&source)?);
@@ -28,6 +29,8 @@ pub(super) fn ours(device: &mut Device, batch: usize, shape: Shape, operand: Ope
 }
 
 pub(super) fn cublas(device: &mut Device, batch: usize, shape: Shape, operand: Operand) -> Result<Workload> {
+    // What a user of integers would otherwise run is bf16.
+    let operand = if operand == Operand::Int8 { Operand::Bf16 } else { operand };
     let distinct = distinct_weights(shape)?;
     let widened = distinct.iter().map(|weight| weight.to_f32()).collect();
     let weights = Input::of(device, widened, shape, Format::Operand(operand))?.tensor;
@@ -48,12 +51,12 @@ fn workload(
     distinct: &[bf16],
     op: Launch,
 ) -> Result<Workload> {
-    let input = Input::new(device, Shape::new(batch, shape.cols), Format::Operand(operand))?;
+    let input = Input::new(device, Shape::new(batch, shape.cols), operand.into())?;
     let x = input.last_row();
     let products: Vec<f64> =
         distinct.chunks(shape.cols).map(|w| w.iter().zip(&x).map(|(w, x)| w.to_f64() * x).sum()).collect();
     let exact = products.into_iter().cycle().take(shape.rows).collect();
-    let moved = shape.elements() * operand.size() + batch * (shape.cols * operand.size() + shape.rows * 4);
+    let moved = Storage::from(operand).bytes(shape.elements()) + batch * (shape.cols * operand.size() + shape.rows * 4);
     let cost = Cost { flops: 2.0 * batch as f64 * shape.elements() as f64, bytes: moved as f64 };
     input.workload(device, shape.rows, cost, exact, op)
 }

@@ -20,6 +20,7 @@ mod ceilings;
 mod engine;
 
 pub use self::attention::Heads;
+pub use self::ceilings::IntegerCeilings;
 pub use self::counts::{attention_heads, matmul_shapes};
 pub use self::engine::{decode, prefill};
 pub use self::kernels::Kernel;

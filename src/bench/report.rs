@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::ceilings::IntegerCeilings;
 use super::meter::{Ceilings, Row};
 use crate::Device;
 
@@ -27,6 +28,9 @@ pub struct Report {
     pub cublas: Option<String>,
     /// What the machine can do at most.
     pub ceilings: Ceilings,
+    /// In the `int8` profile on a CPU, what it can do at most with each width of weight.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub integer_ceilings: Option<IntegerCeilings>,
     /// The measurements.
     pub rows: Vec<Row>,
     #[serde(skip)]
@@ -45,6 +49,7 @@ impl Report {
             numerics: device.numerics().name(),
             cublas: None,
             ceilings,
+            integer_ceilings: None,
             rows: Vec::new(),
             is_cpu: device.is_cpu(),
         }

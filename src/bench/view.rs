@@ -1,5 +1,6 @@
 //! A benchmark as a table and as a page.
 
+use super::ceilings::IntegerCeilings;
 use super::meter::{CublasRow, Row};
 use super::report::Report;
 use crate::html::{self, Block, Chart, Series, Table, Tone};
@@ -42,7 +43,10 @@ impl Report {
     pub fn machine(&self) -> String {
         let Self { device, threads, numerics, ceilings, .. } = self;
         let (gflops, bytes) = (ceilings.gflops, ceilings.gbytes_per_s);
-        format!("{device}, {threads} threads, {numerics}; ceilings {gflops:.0} GFLOP/s and {bytes:.1} GB/s")
+        let integers = self.integer_ceilings.map_or(String::new(), |IntegerCeilings { bits_8, bits_6, bits_4 }| {
+            format!("; integer ceilings {bits_8:.0}, {bits_6:.0} and {bits_4:.0} GOP/s for weights of 8, 6 and 4 bits")
+        });
+        format!("{device}, {threads} threads, {numerics}; ceilings {gflops:.0} GFLOP/s and {bytes:.1} GB/s{integers}")
     }
 
     /// A self-contained page, with charts against batch size.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use samebits::bench::{self, Ceilings, Heads, Kernel, Meter, Report, Row};
+use samebits::bench::{self, Ceilings, Heads, IntegerCeilings, Kernel, Meter, Report, Row};
 use samebits::checkpoint::Config;
 use samebits::engine::Engine;
 use samebits::html::PageFile;
@@ -53,7 +53,7 @@ pub struct Args {
     /// Cached positions of each sequence in decode attention
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1 << 20))]
     depth: usize,
-    /// Time the kernels on f32 operands, not bf16
+    /// Time the kernels on f32 operands, not bf16 or int8
     #[arg(long)]
     f32: bool,
     /// The length of each prompt in decode
@@ -149,7 +149,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     if let Some(checkpoint) = &checkpoint {
         args.device = args.device.for_checkpoint(checkpoint);
     }
-    let operand = if args.f32 { Operand::F32 } else { Operand::Bf16 };
+    let operand = if args.f32 { Operand::F32 } else { args.device.options().numerics.operands()[0] };
     let kernels = args.kernels(operand)?;
     anyhow::ensure!(args.device.device.as_slice().len() == 1, "bench measures one device, so --device can't be a list");
     let mut device = Device::open(args.device.options())?;
@@ -161,9 +161,18 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         engine = Some(Engine::new(model, tokenizer, memory)?);
     }
     let engine_only = engine.as_ref().filter(|_| kernels.is_empty());
-    let ceilings = Ceilings::measure(&mut device, engine_only.map_or(operand, |engine| engine.model().operand()))?;
+    let mut ceilings = Ceilings::measure(&mut device, engine_only.map_or(operand, |engine| engine.model().operand()))?;
+    let integer_ceilings = IntegerCeilings::measure(&mut device);
+    // The kernels are timed on weights of 8 bits, but a GGUF's may be narrower.
+    let of_model = integer_ceilings.zip(engine.as_ref()).map(|(integers, engine)| integers.of_model(engine.model()));
+    let engine_ceilings = Ceilings { gflops: of_model.unwrap_or(ceilings.gflops), ..ceilings };
+    if kernels.is_empty() {
+        ceilings = engine_ceilings;
+    }
     let meter = Meter { duration: Duration::from_millis(args.milliseconds as u64), ceilings };
+    let engine_meter = Meter { ceilings: engine_ceilings, ..meter };
     let mut report = Report::new(&args.model.model, &device, ceilings);
+    report.integer_ceilings = integer_ceilings;
     if args.wants(Work::Matmul) && !device.is_cpu() {
         let loaded = device.load_cublas();
         report.cublas = loaded.inspect_err(|reason| output::note(format_args!("not timing cuBLAS: {reason}"))).ok();
@@ -185,12 +194,12 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     }
     if let Some(engine) = engine.as_mut().filter(|_| args.wants(Work::Prefill)) {
         let longest = engine.model().config().context.saturating_sub(1).clamp(1, 4096);
-        sweep(args.batches(longest), &mut |tokens| bench::prefill(engine, tokens, meter))?;
+        sweep(args.batches(longest), &mut |tokens| bench::prefill(engine, tokens, engine_meter))?;
     }
     if let Some(engine) = engine.as_mut().filter(|_| args.wants(Work::Decode)) {
         let (lengths, sampling) =
             ([args.prompt_tokens, args.max_tokens], args.sampling().unwrap_or_else(Sampling::greedy));
-        sweep(args.batches(64), &mut |batch| bench::decode(engine, batch, lengths, &sampling, meter))?;
+        sweep(args.batches(64), &mut |batch| bench::decode(engine, batch, lengths, &sampling, engine_meter))?;
     }
     drop(bar);
 

@@ -26,7 +26,7 @@ pub struct Args {
     /// CPU threads [default: one for each core]
     #[arg(long)]
     threads: Option<usize>,
-    /// Only this profile: portable, hopper or ampere
+    /// Only this profile: portable, hopper, ampere or int8
     #[arg(long)]
     numerics: Option<Numerics>,
     /// Only these ops, such as matmul,attend; ptx checks a GPU's instructions one by one

@@ -1,4 +1,4 @@
-//! Probes of what this CPU can do at most, for the benchmark. They share no code with the kernels that they judge.
+//! Probes of what this CPU can do at most, for the benchmark. They share at most an instruction with the kernels that they judge.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -32,6 +32,8 @@ impl Cpu {
             _ => vectorize!(vectors, simd => chains::<_, 6>(simd, fma)),
         });
 
+        let flops = if operand == Operand::Int8 { self.integer_ceiling(8) } else { flops as f64 / arithmetic };
+
         let (buffer, share) =
             (Region::new(BUFFER_WORDS, "measuring bandwidth")?, BUFFER_WORDS / threads / WIDTH * WIDTH);
         // SAFETY: each thread has its own share of the buffer. Pages that were never written would all be one page.
@@ -46,7 +48,13 @@ impl Cpu {
                 black_box(seen);
             })
         });
-        Ok([flops as f64 / arithmetic, (4 * threads * share) as f64 / memory])
+        Ok([flops, (4 * threads * share) as f64 / memory])
+    }
+
+    /// Integer operations a second on all threads, for weights of `bits`.
+    pub(super) fn integer_ceiling(&mut self, bits: usize) -> f64 {
+        let kernels = self.integers;
+        (self.team.threads() * kernels.run_bare(bits)) as f64 / self.best_seconds(|_| _ = kernels.run_bare(bits))
     }
 
     fn best_seconds(&mut self, work: impl Fn(usize) + Sync) -> f64 {

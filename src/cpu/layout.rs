@@ -27,6 +27,7 @@ pub(super) enum Encoding {
 }
 
 impl Encoding {
+    #[inline(always)]
     pub fn operand(self) -> Operand {
         match self {
             Self::Wide(operand) => operand,
@@ -140,6 +141,7 @@ impl<'a> Sink<'a> {
         }
     }
 
+    #[inline(always)]
     pub fn records(self) -> Option<Records> {
         self.layout.records(self.words)
     }

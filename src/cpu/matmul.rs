@@ -21,7 +21,7 @@ use crate::ops::{Epilogue, Tensor, Weights};
 const BAND_BYTES: usize = 384 << 10;
 /// But a band must be tall enough to repay expanding the weights, and its sums should stay small.
 const BAND_ROWS: Range<usize> = 96..264;
-/// The tallest tile. Bands are multiples of it.
+/// The tallest tile of floats. Bands are multiples of it.
 const TILE_ROWS: usize = 12;
 /// How many bytes ahead of its reading a thread prefetches weights.
 const PREFETCH_DISTANCE: usize = 16 << 10;
@@ -133,6 +133,18 @@ impl Matmul<'_> {
         let depth = depth(self.dot.encoding.operand());
         let piece = self.segment.min(SEGMENT);
         assert!(band.rows.end <= self.x_layout.capacity && self.x_layout.words() <= self.x.len());
+        // Only `portable` has whole segments.
+        if let (Right::Integers(weights), 1, SEGMENT) = (self.weights, rows, self.segment) {
+            let mut totals = [splat(simd, 0.0); STRIPS];
+            for block in self.geometry.blocks(band.group * self.geometry.panels + panel) {
+                for (col, x) in block.inputs.clone().step_by(WIDTH).zip(scratch.as_chunks_mut().0) {
+                    self.x_layout.load(simd, self.x, band.rows.start, col).store_array(x);
+                }
+                let [first, second] = weights.portable_chains(simd, &block, scratch);
+                totals = [totals[0] + first, totals[1] + second];
+            }
+            return sums.copy_from_slice(bytemuck::cast_slice(&[totals[0].to_array(), totals[1].to_array()]));
+        }
         let mut finish = Finish::Store;
         for block in self.geometry.blocks(band.group * self.geometry.panels + panel) {
             let (words, ahead, ahead_bytes) = match self.weights {
@@ -148,10 +160,7 @@ impl Matmul<'_> {
                     let (words, ahead, bytes) = weights.strips(simd, &block, scratch);
                     (words, ahead, bytes / STRIPS)
                 }
-                Right::Integers(weights) => {
-                    let (words, stored) = weights.bf16_strips(simd, &block, scratch);
-                    (words, stored.as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE), size_of_val(stored) / STRIPS)
-                }
+                Right::Integers(weights) => weights.bf16_strips(simd, &block, scratch),
             };
             let piece_bytes = ahead_bytes.div_ceil(block.inputs.len().div_ceil(piece));
             for start in (0..block.inputs.len()).step_by(piece) {

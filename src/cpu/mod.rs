@@ -165,6 +165,10 @@ impl Backend for Cpu {
         self.ceilings(operand).map(Some)
     }
 
+    fn probe_integer_ceiling(&mut self, bits: usize) -> Option<f64> {
+        Some(self.integer_ceiling(bits))
+    }
+
     fn allocate(&mut self, shape: Shape, format: Format) -> Result<Data<'static>> {
         self.recycle(None, shape, format)
     }

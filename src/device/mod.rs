@@ -121,6 +121,11 @@ impl Device {
         self.backend().probe_ceilings(operand)
     }
 
+    /// Measures the operations a second of the best exact inner loop for integer weights of `bits`, on a CPU.
+    pub fn probe_integer_ceiling(&mut self, bits: usize) -> Option<f64> {
+        self.backend().probe_integer_ceiling(bits)
+    }
+
     /// Runs `ops`, which a GPU may record and later replay without calling it.
     ///
     /// Calls with one `key` must issue the same ops on the same objects, with the same shapes and order. What tensors,

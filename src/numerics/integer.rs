@@ -83,7 +83,7 @@ pub fn unrotate(row: &mut [f32]) {
 }
 
 /// The scale of a group whose largest magnitude has these bits: 0 for a group of zeros, and NaN unless all are finite.
-#[inline]
+#[inline(always)]
 pub(crate) fn scale_of(largest: u32) -> f32 {
     match f32::from_bits(largest) {
         largest if !largest.is_finite() => CANONICAL_NAN,

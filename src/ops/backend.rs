@@ -159,6 +159,10 @@ pub(crate) trait Backend: Send {
     fn probe_ceilings(&mut self, _operand: Operand) -> Result<Option<[f64; 2]>> {
         Ok(None)
     }
+    /// See [`Device::probe_integer_ceiling`](crate::Device::probe_integer_ceiling).
+    fn probe_integer_ceiling(&mut self, _bits: usize) -> Option<f64> {
+        None
+    }
     /// See [`Device::load_cublas`](crate::Device::load_cublas).
     fn load_cublas(&mut self) -> Result<String> {
         Err(crate::Error::Device("cuBLAS needs a GPU".into()))

@@ -50,8 +50,20 @@ impl BlockType {
     ];
 
     /// Its name, the bytes in a block, and what its codes mean.
-    #[inline]
-    const fn definition(self) -> (&'static str, usize, Coding) {
+    #[inline(always)]
+    const fn definition(self) -> &'static (&'static str, usize, Coding) {
+        const DEFINITIONS: [(&str, usize, Coding); BlockType::ALL.len()] = {
+            let (mut definitions, mut index) = ([BlockType::Q8_0.define(); _], 0);
+            while index < definitions.len() {
+                definitions[BlockType::ALL[index] as usize] = BlockType::ALL[index].define();
+                index += 1;
+            }
+            definitions
+        };
+        &DEFINITIONS[self as usize]
+    }
+
+    const fn define(self) -> (&'static str, usize, Coding) {
         const fn nested(bits: usize, zero: u8, sub_width: usize, sub_bits: usize) -> Coding {
             Coding { scale_width: SEGMENT, sub_width: Some(sub_width), sub_bits, ..Coding::simple(bits, zero) }
         }
@@ -151,7 +163,8 @@ impl Elements<'_> {
     pub(crate) fn decode(self, start: usize, len: usize, out: &mut Decoded) {
         match self {
             Self::Blocks(kind, bytes) => {
-                let [first, count] = [start, len].map(|weights| weights / kind.weights() * kind.bytes());
+                let shift = kind.weights().trailing_zeros();
+                let (first, count) = ((start >> shift) * kind.bytes(), (len >> shift) * kind.bytes());
                 kind.decode(&bytes[first..][..count], out);
             }
             Self::Mxfp4 { codes, scales } => {
@@ -176,7 +189,10 @@ fn half(bytes: &[u8], at: usize) -> u16 {
 fn spread<const BITS: usize, const RUN: usize>(bytes: &[u8], fields: &mut [u8]) {
     for (bytes, runs) in bytes.as_chunks::<RUN>().0.iter().zip(fields.chunks_exact_mut(8 / BITS * RUN)) {
         for (index, run) in runs.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
-            run.iter_mut().zip(*bytes).for_each(|(field, byte)| *field = byte >> (index * BITS) & ((1 << BITS) - 1));
+            // A run by value, so that the compiler needn't fear an overlap and can use vectors.
+            let mut fields = *bytes;
+            fields.iter_mut().for_each(|field| *field = *field >> (index * BITS) & ((1 << BITS) - 1));
+            *run = fields;
         }
     }
 }
@@ -246,14 +262,13 @@ impl Decoded {
     /// The header is the two scales and three words. The first word holds sub-scales 0 to 3, and the second those
     /// sub-offsets. The third has the low bits of the other four of each, whose high bits are the spare ones.
     fn q4_k(&mut self, header: &[u8], nibbles: &[u8]) {
-        let six_bits = |word: usize, block: usize| match block {
-            0..4 => header[4 + 4 * word + block] & 63,
-            _ => header[8 + block] >> (4 * word) & 15 | header[4 * word + block] >> 6 << 4,
+        let [_, scales, offsets, rest] = bytemuck::pod_read_unaligned::<[u32; 4]>(header);
+        let six_bits = |first: u32, low: u32| {
+            let fields: [u8; 8] = bytemuck::cast([first & 0x3f3f_3f3f, low & 0x0f0f_0f0f | first >> 2 & 0x3030_3030]);
+            fields.map(|field| u16::from(field) * 0x101)
         };
-        for block in 0..SEGMENT / BLOCK {
-            self.sub_scales[2 * block..][..2].fill(six_bits(0, block) as i8);
-            self.sub_offsets[2 * block..][..2].fill(six_bits(1, block));
-        }
+        self.sub_scales = bytemuck::cast(six_bits(scales, rest));
+        self.sub_offsets = bytemuck::cast(six_bits(offsets, rest >> 4));
         spread::<4, 32>(nibbles, &mut self.codes);
         self.set_scales_with_offsets(header);
     }

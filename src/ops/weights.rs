@@ -158,6 +158,7 @@ impl Elements<'_> {
     }
 
     /// The narrowest storage that holds these numbers exactly.
+    #[inline]
     pub fn storage(self) -> Storage {
         match self {
             Self::Bf16(_) => Storage::Bf16,

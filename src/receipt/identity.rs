@@ -25,7 +25,7 @@ pub struct Identity {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NumericsIdentity {
-    /// `portable`, `hopper` or `ampere`, followed by `-control` if the result is the control's.
+    /// `portable`, `hopper`, `ampere` or `int8`, followed by `-control` if the result is the control's.
     pub profile: String,
     /// The version of the profile.
     pub version: u32,

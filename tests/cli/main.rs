@@ -8,6 +8,7 @@ mod files;
 mod gguf;
 mod habits;
 mod hub;
+mod int8;
 #[cfg(target_os = "linux")]
 mod limits;
 mod readme;

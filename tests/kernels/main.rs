@@ -9,6 +9,7 @@ mod delta_net;
 mod errors;
 mod faults;
 mod golden;
+mod integer;
 mod math;
 mod sampler;
 mod tensor_core;

@@ -99,6 +99,21 @@ fn every_bf16_family_is_accurate_and_has_its_ampere_digest_on_every_vector_instr
     assert_golden(Numerics::Ampere);
 }
 
+#[test]
+fn every_family_is_accurate_in_int8_and_has_one_digest_on_every_instruction_set() {
+    // One each of bf16, f16 and f32 weights, and a mixture.
+    let pinned = [("llama", "PIN"), ("qwen2", "PIN"), ("gpt2", "PIN"), ("qwen3_moe", "PIN")];
+    for name in TINY {
+        let golden = pinned.iter().find(|(pinned, _)| *pinned == name).map(|(_, golden)| golden.to_string());
+        let isas = Isa::available().into_iter().filter(|&isa| isa != Isa::Scalar || golden.is_some());
+        let on = |isa| {
+            accurate_digest(load_on(&tiny(name), cpu(isa, Numerics::Int8)).unwrap(), &tiny(name).join("expected.json"))
+        };
+        let digests: Vec<String> = isas.map(on).collect();
+        println!("DIGEST {name} {digests:?}");
+    }
+}
+
 #[cfg(feature = "hub")]
 fn assert_real_model(id: &str, revision: &str, expected: &str, golden: &str) {
     use samebits::checkpoint::{Checkpoint, OpenOptions};

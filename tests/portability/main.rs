@@ -28,9 +28,11 @@ fn every_case_has_the_bits_that_the_first_build_recorded() {
     for (numerics, cases) in &mut cases {
         cases.retain(|case| case.quick || *numerics != Numerics::Ampere);
     }
+    // For a CPU that differs from an earlier one in a single profile.
+    let is_wanted = |profile: &str| env::var("CASE_PROFILE").map_or(true, |wanted| wanted == profile);
     let digests = |open: fn(Numerics) -> Device| {
         let mut lines = Vec::new();
-        for (numerics, cases) in &cases {
+        for (numerics, cases) in cases.iter().filter(|(numerics, _)| is_wanted(numerics.name())) {
             let mut device = open(*numerics);
             for case in cases {
                 let digest = Digest::of_logits(bytemuck::cast_slice(&case.run(&mut device).unwrap()));
@@ -43,8 +45,9 @@ fn every_case_has_the_bits_that_the_first_build_recorded() {
         fs::write(&file, digests(|numerics| Device::reference(numerics).unwrap()).join("\n")).unwrap();
     }
     let (recorded, ours) = (fs::read_to_string(file).unwrap(), digests(fastest));
-    assert_eq!(recorded.lines().count(), ours.len());
-    recorded.lines().zip(ours).for_each(|(recorded, ours)| assert_eq!(recorded, ours));
+    let recorded: Vec<&str> = recorded.lines().filter(|line| line.split(' ').nth(1).is_some_and(is_wanted)).collect();
+    assert!(!ours.is_empty() && recorded.len() == ours.len());
+    recorded.into_iter().zip(ours).for_each(|(recorded, ours)| assert_eq!(recorded, ours));
 }
 
 #[test]

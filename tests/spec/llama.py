@@ -212,7 +212,8 @@ class Llama:
             return exp(t * LN2)
         inside = np.maximum(t, -56)
         n = np.rint(inside)
-        return np.where(t < -56, f32(0), to_bf16(scaled(horner([0.05500893, 0.24221095, 0.6932829, 1], inside - n), n)))
+        p = horner([0.05500893, 0.24221095, 0.6932829, 1], inside - n)
+        return np.where(t < -56, f32(0), self.operand(scaled(p, n)))
 
     def attend(self, q: Floats, k: Floats, v: Floats, positions: NDArray[np.int64]) -> Floats:
         """One head. A tile that a row can't see merges as `empty`, which is the same as skipping it."""

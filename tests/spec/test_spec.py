@@ -1,4 +1,4 @@
-"""The binary that $SAMEBITS names gives the same bits as llama.py, which follows docs/numerics.md."""
+"""The binary that $SAMEBITS names gives the same bits as llama.py and int8.py, which follow docs/numerics.md."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import int8
 import llama
 import numpy as np
 import pytest
@@ -27,9 +28,13 @@ def assert_same_bits(actual, expected):
     assert actual["digest"] == expected.digest
 
 
+def load(model, profile):
+    return int8.Int8Llama(model) if profile == "int8" else llama.Llama(model, profile)
+
+
 def check_score(model, profile, tokens):
     [actual] = samebits("score", {"token_ids": tokens}, token_ids="-", model=model, numerics=profile)
-    assert_same_bits(actual, llama.score(llama.Llama(model, profile), tokens))
+    assert_same_bits(actual, llama.score(load(model, profile), tokens))
 
 
 def check_generate(profile, settings, steps=16, n=1):
@@ -37,7 +42,7 @@ def check_generate(profile, settings, steps=16, n=1):
     runs = samebits("generate --ignore-eos", {"token_ids": PROMPT}, **options)
     assert len(runs) == n
     for sample, actual in enumerate(runs):
-        expected = llama.generate(llama.Llama(MODEL, profile), PROMPT, steps, llama.Sampling(**settings), sample)
+        expected = llama.generate(load(MODEL, profile), PROMPT, steps, llama.Sampling(**settings), sample)
         assert actual["token_ids"] == expected.token_ids
         assert_same_bits(actual, expected)
     return runs[0]["token_ids"]
@@ -49,7 +54,7 @@ def test_fma_rounds_once():
     assert llama.fma(odd, (1 - 2**-23) * 2**-24, odd) == odd
 
 
-@pytest.mark.parametrize("profile", ["portable", "hopper"])
+@pytest.mark.parametrize("profile", ["portable", "hopper", "int8"])
 def test_scores_match_across_a_span(profile):
     check_score(MODEL, profile, TOKENS[:530])
 
@@ -70,9 +75,10 @@ def test_scores_match_with_f32_operands(tmp_path):
     text = json.dumps(header).encode()
     (model / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
     check_score(model, "portable", TOKENS[:600])  # The order differs only once the second span has two tiles.
+    check_score(model, "int8", TOKENS[:100])
 
 
-@pytest.mark.parametrize("profile", llama.DOTS)
+@pytest.mark.parametrize("profile", [*llama.DOTS, "int8"])
 def test_greedy_tokens_match(profile):
     check_generate(profile, {"temperature": 0})
 

@@ -8,14 +8,14 @@ use fearless_simd::i16x32;
 
 use super::Kernels;
 use super::input::even_and_odd;
-use super::tile::{Step, broadcast, kernels};
+use super::tile::{Step, broadcast, family};
 use crate::cpu::simd::*;
 
-pub(super) const NEON: Kernels = signed(kernels!(Neon, Pairs, "neon", [1 2 3 4]));
-pub(super) const NEON_DOT: Kernels = signed(kernels!(Neon, Sdot, "neon,dotprod", [1 2 3 4 5 6]));
+pub(super) const NEON: Kernels = signed(family!(Neon, Pairs, "neon", 4, every [4 1]));
+pub(super) const NEON_DOT: Kernels = signed(family!(Neon, Sdot, "neon,dotprod", 6, every [6 2 1]));
 
-const fn signed(bytes: &'static [super::Kernel]) -> Kernels {
-    Kernels { bytes, signed: true, small: &[], wide: &[] }
+const fn signed(bytes: super::Family) -> Kernels {
+    Kernels { bytes, signed: true, small: None, wide: None }
 }
 
 type Words = u32x16<Neon>;
@@ -38,14 +38,13 @@ pub(in crate::cpu) use by_quarters;
 struct Pairs;
 
 impl Step<Neon> for Pairs {
-    #[inline(always)]
-    unsafe fn weights(simd: Neon, address: *const u32) -> [Words; 2] {
-        // SAFETY: the caller's promise.
-        let [even, odd] = even_and_odd(unsafe { read(simd, address) });
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn weights(w: Words, _: *const u32) -> [Words; 2] {
+        let [even, odd] = even_and_odd(w);
         [even.bitcast(), odd.bitcast()]
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn step(sum: Words, [w_even, w_odd]: [Words; 2], x: *const u32) -> Words {
         // SAFETY: the caller's promise.
         unsafe {
@@ -75,7 +74,7 @@ pub(in crate::cpu) fn sdot(mut sum: int32x4_t, w: int32x4_t, x: int32x4_t) -> in
 }
 
 impl Step<Neon> for Sdot {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn step(sum: Words, [w, _]: [Words; 2], x: *const u32) -> Words {
         // SAFETY: the caller's promise.
         unsafe {

@@ -2,15 +2,15 @@
 
 use fearless_simd::u8x64;
 
+use super::STEP;
 use super::pack::{BLOCK_STEPS, block_vectors, byte_mask, low_bits};
+use super::plan::{Method, Plan};
 use super::quantise::BLOCKS;
-use super::tile::Kernel;
-use super::{Kernels, STEP, largest};
 use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::simd::*;
 use crate::numerics::SEGMENT;
-use crate::numerics::integer::{BLOCK, Grouping};
-use crate::ops::{Coding, Levels, SUB_BLOCK, ScaleType};
+use crate::numerics::integer::BLOCK;
+use crate::ops::{Levels, SUB_BLOCK, ScaleType};
 
 pub(super) type Vector = [u32; WIDTH];
 
@@ -30,54 +30,10 @@ pub(super) struct Expanded {
 
 impl Expanded {
     /// The scratch memory for a block of floats is enough.
+    #[cfg_attr(optimised, inline(always))]
     pub fn in_scratch(scratch: &mut [f32]) -> &mut Self {
         // SAFETY: the slice has the size, and any bits are valid words.
         unsafe { &mut *scratch[..size_of::<Self>() / 4].as_mut_ptr().cast() }
-    }
-}
-
-/// Which of an instruction set's lists of kernels is used.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Method {
-    Bytes,
-    Small,
-    Wide,
-}
-
-/// How the blocks of one coding meet some rows.
-#[derive(Clone, Copy)]
-pub(super) struct Plan {
-    pub coding: Coding,
-    pub method: Method,
-    pub kernels: &'static [Kernel],
-    /// See [`Kernels::zero`].
-    pub zero: u8,
-    /// Inputs in a whole group, and in a whole run.
-    pub group: usize,
-    pub run: usize,
-    /// Inputs for each pair of sub-offsets.
-    pub pair: usize,
-}
-
-impl Plan {
-    /// `is_cut` says that the control cuts each segment.
-    pub fn new(kernels: &Kernels, coding: Coding, grouping: Grouping, many_rows: bool, is_cut: bool) -> Self {
-        let (largest, is_plain) = (largest(coding), coding.sub_width.is_none() && !is_cut);
-        let (method, list) = match largest {
-            ..64 if !kernels.small.is_empty() => (Method::Small, kernels.small),
-            64.. if !kernels.wide.is_empty() && is_plain && many_rows => (Method::Wide, kernels.wide),
-            _ => (Method::Bytes, kernels.bytes),
-        };
-        // Half a word sums half of a run's products: 16 of at most 16 x 127, or 8 of at most 32 x 127.
-        let run = match coding.sub_width {
-            _ if method == Method::Small && largest > 16 => SUB_BLOCK,
-            Some(width) => width,
-            None if is_cut => BLOCK,
-            None => grouping.width(),
-        };
-        let group = grouping.width();
-        let pair = if coding.sub_width == Some(BLOCK) && group > BLOCK { 2 * BLOCK } else { BLOCK };
-        Self { coding, method, kernels: list, zero: kernels.zero(coding), group, run, pair }
     }
 }
 
@@ -109,15 +65,9 @@ pub(super) fn expand<S: Simd>(
 
             let steps = &mut out.steps;
             let bytes = match (plan.coding.bits, plan.coding.levels) {
-                (_, Levels::Table(table)) => {
-                    let table = [table.map(|level| (level as u8).wrapping_add(plan.zero)); 4];
-                    expand_codes::<S, 4>(
-                        simd,
-                        codes,
-                        Some(u8x64::load_array(simd, bytemuck::cast(table))),
-                        steps,
-                        ahead,
-                    )
+                _ if plan.is_direct => codes,
+                (_, Levels::Table(_)) => {
+                    expand_codes::<S, 4>(simd, codes, Some(u32x16::load_array(simd, plan.table)), steps, ahead)
                 }
                 (2, _) => expand_codes::<S, 2>(simd, codes, None, steps, ahead),
                 (3, _) => expand_codes::<S, 3>(simd, codes, None, steps, ahead),
@@ -151,41 +101,47 @@ macro_rules! unrolled {
     };
 }
 
-/// It prefetches half as much as it reads, and leaves the other half to the kernel.
-#[inline(always)]
+/// The bytes of one step, from the codes of 32 inputs.
+#[cfg_attr(optimised, inline(always))]
+pub(super) fn step_of<S: Simd, const BITS: usize>(
+    simd: S,
+    codes: &[Vector; BITS],
+    step: usize,
+    table: Option<u32x16<S>>,
+) -> u32x16<S> {
+    let (low, high) = const { (low_bits(BITS), BITS - low_bits(BITS)) };
+    let mut bytes = (u32x16::load_array_ref(simd, &codes[step * low / 8]) >> (step * low % 8) as u32) & byte_mask(low);
+    if high > 0 {
+        let (part, at) = (u32x16::load_array_ref(simd, &codes[low + step * high / 8]), step * high % 8);
+        let moved = if at > low { part >> (at - low) as u32 } else { part << (low - at) as u32 };
+        bytes |= moved & (byte_mask(high) << low);
+    }
+    match table {
+        Some(table) => table.swizzle_dyn_within_blocks(bytes.bitcast::<u8x64<S>>()),
+        None => bytes,
+    }
+}
+
+/// It prefetches a line for each 32 inputs, and leaves the rest to the kernel.
+#[cfg_attr(optimised, inline(always))]
 fn expand_codes<'a, S: Simd, const BITS: usize>(
     simd: S,
     codes: &[Vector],
-    table: Option<u8x64<S>>,
+    table: Option<u32x16<S>>,
     out: &'a mut [Vector; STEPS],
     ahead: &mut Ahead,
 ) -> &'a [Vector] {
-    let (low, high) = const { (low_bits(BITS), BITS - low_bits(BITS)) };
     let (codes, mut line) = (codes.as_chunks::<BITS>().0, ahead.0);
-    for (vectors, out) in codes.iter().zip(out.as_chunks_mut::<BLOCK_STEPS>().0) {
-        unrolled!(step in [0 1 2 3 4 5 6 7] => {
-            let low_part = u32x16::load_array_ref(simd, &vectors[step * low / 8]) >> (step * low % 8) as u32;
-            let mut bytes = low_part & byte_mask(low);
-            if high > 0 {
-                let (part, at) = (u32x16::load_array_ref(simd, &vectors[low + step * high / 8]), step * high % 8);
-                let moved = if at > low { part >> (at - low) as u32 } else { part << (low - at) as u32 };
-                bytes |= moved & (byte_mask(high) << low);
-            }
-            if let Some(table) = table {
-                bytes = table.swizzle_dyn_within_blocks(bytes.bitcast::<u8x64<S>>()).bitcast();
-            }
-            bytes.store_array(&mut out[step]);
-        });
-        for _ in 0..BITS / 2 {
-            prefetch(line, Purpose::Soon);
-            line = line.wrapping_add(64);
-        }
+    for (codes, out) in codes.iter().zip(out.as_chunks_mut::<BLOCK_STEPS>().0) {
+        unrolled!(step in [0 1 2 3 4 5 6 7] => step_of(simd, codes, step, table).store_array(&mut out[step]));
+        prefetch(line, Purpose::Soon);
+        line = line.wrapping_add(64);
     }
     ahead.0 = line;
     &out[..codes.len() * BLOCK_STEPS]
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn expand_scales<S: Simd>(simd: S, plan: &Plan, words: &[Vector], len: usize, out: &mut Expanded) {
     let coding = plan.coding;
     let count = if coding.scale_width == BLOCK { len / BLOCK } else { 1 };
@@ -210,13 +166,13 @@ fn expand_scales<S: Simd>(simd: S, plan: &Plan, words: &[Vector], len: usize, ou
 }
 
 /// The scale of some 32 inputs of MXFP4, as it is stored.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) fn exponent<S: Simd>(simd: S, words: &[Vector], index: usize) -> u32x16<S> {
     (u32x16::load_array_ref(simd, &words[index / 4]) >> (index % 4 * 8) as u32) & 0xff
 }
 
 /// The bits of the f32 that equals the f16 in the low half of each word.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn from_f16<S: Simd>(words: u32x16<S>) -> u32x16<S> {
     #[cfg(target_arch = "x86_64")]
     return u32x16::load_array(words.simd, super::x86::from_f16(words.to_array()));
@@ -230,7 +186,7 @@ fn from_f16<S: Simd>(words: u32x16<S>) -> u32x16<S> {
 }
 
 /// Field `index` of a stream of `BITS` each, with its sign if `signed`.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn field<S: Simd, const BITS: usize>(simd: S, stream: &[Vector], index: usize, signed: bool) -> u32x16<S> {
     let (word, at) = (index * BITS / 32, (index * BITS % 32) as u32);
     let bits = u32x16::load_array_ref(simd, &stream[word]);
@@ -242,7 +198,7 @@ fn field<S: Simd, const BITS: usize>(simd: S, stream: &[Vector], index: usize, s
 }
 
 /// A stream of `COUNT` sub-scales, and as many sub-offsets if there are any.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn expand_subs<S: Simd, const COUNT: usize, const BITS: usize, const OFFSETS: bool>(
     simd: S,
     plan: &Plan,

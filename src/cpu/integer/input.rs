@@ -64,28 +64,28 @@ impl Records {
     pub const BYTES_READ: usize = size_of::<WideRecord>();
 
     /// `words` is the start of the tensor, on a cache line.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub fn new(words: *const f32, capacity: usize, cols: usize, grouping: Grouping) -> Self {
         Self { floats: words.cast_mut().cast(), capacity, cols, grouping }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn count(self) -> usize {
         self.capacity * self.cols.div_ceil(SEGMENT)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(super) fn record(self, row: usize, segment: usize) -> *mut Record {
         self.floats.wrapping_add(self.count()).cast::<Record>().wrapping_add(segment * self.capacity + row)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(super) fn wide_record(self, row: usize, segment: usize) -> *mut WideRecord {
         self.record(self.count(), 0).cast::<WideRecord>().wrapping_add(segment * self.capacity + row)
     }
 
     /// Only AVX2 reads them, and never with K-quants.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn has_wide_records<S: Simd>(self) -> bool {
         size_of::<S::u32s>() == 32 && self.grouping != Grouping::By256
     }
@@ -119,7 +119,7 @@ impl Records {
 
     /// # Safety
     /// The segment must be this thread's.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn fill<S: Simd>(self, simd: S, row: usize, segment: usize, len: usize) {
         // SAFETY: the caller's promise.
         let (floats, record) =
@@ -163,7 +163,7 @@ impl Records {
     ///
     /// # Safety
     /// Both rows must exist. No other thread may use this one, or write that one.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub unsafe fn copy_row<S: Simd>(self, _: S, row: usize, from: Self, from_row: usize) {
         for segment in 0..self.cols.div_ceil(SEGMENT) {
             // SAFETY: the caller's promise.
@@ -196,32 +196,32 @@ impl Records {
 const _: () = assert!(offset_of!(Record, integers) == 0 && offset_of!(WideRecord, even) == 0);
 
 /// The first and third signed byte of each word as a pair, and the second and fourth.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) fn even_and_odd<S: Simd>(bytes: u32x16<S>) -> [i16x32<S>; 2] {
     let pairs = bytes.bitcast::<i16x32<S>>();
     [(pairs << 8) >> 8, pairs >> 8]
 }
 
 /// The sum of each pair.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn add_halves<S: Simd>(pairs: i16x32<S>) -> i32x16<S> {
     let words = pairs.bitcast::<i32x16<S>>();
     ((words << 16) >> 16) + (words >> 16)
 }
 
 /// The sums of neighbouring words: those of `a`, then those of `b`.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn add_words<S: Simd>(a: u32x16<S>, b: u32x16<S>) -> u32x16<S> {
     a.unzip_low(b) + a.unzip_high(b)
 }
 
 /// The same for words that are pairs.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn add_pairs<S: Simd>(a: u32x16<S>, b: u32x16<S>) -> u32x16<S> {
     (a.unzip_low(b).bitcast::<i16x32<S>>() + a.unzip_high(b).bitcast::<i16x32<S>>()).bitcast()
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn add_neighbours<S: Simd>(x: i16x32<S>) -> i16x32<S> {
     x.unzip_low(x) + x.unzip_high(x)
 }

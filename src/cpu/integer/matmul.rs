@@ -4,10 +4,11 @@ use std::mem::offset_of;
 use std::ops::Range;
 use std::ptr::null;
 
-use super::expand::{Ahead, Expanded, Method, Plan, expand};
+use super::expand::{Ahead, Expanded, expand};
 use super::input::{Record, Records, WideRecord};
 use super::pack::{Packed, block_words, segments};
-use super::tile::{QUAD, Tile};
+use super::plan::{Method, Plan, Rows};
+use super::tile::Tile;
 use super::{Kernels, STEP};
 use crate::cpu::simd::*;
 use crate::cpu::weights::PANEL;
@@ -16,7 +17,7 @@ use crate::numerics::integer::{BLOCK, Grouping, unrotate};
 use crate::ops::{Format, SUB_BLOCK};
 
 /// How many bytes ahead of its reading a thread prefetches weights.
-const PREFETCH_DISTANCE: usize = 4 << 10;
+pub(super) const PREFETCH_DISTANCE: usize = 4 << 10;
 
 /// One integer matmul.
 pub(in crate::cpu) struct Product<'a> {
@@ -24,14 +25,14 @@ pub(in crate::cpu) struct Product<'a> {
     x: Records,
     /// Inputs in a chain, if the control cuts them.
     cut: Option<usize>,
-    /// For each coding, the plan for few rows and that for many.
-    plans: Vec<[Plan; 2]>,
+    /// For each coding, the plan for each kind of [`Rows`].
+    plans: Vec<[Plan; 3]>,
 }
 
 impl<'a> Product<'a> {
     pub fn new(kernels: &Kernels, x: Records, weights: &'a Packed, segment: usize) -> Self {
         let cut = (segment < SEGMENT).then_some(segment);
-        let plans = |&coding| [false, true].map(|many| Plan::new(kernels, coding, x.grouping, many, cut.is_some()));
+        let plans = |&coding| Rows::ALL.map(|rows| Plan::new(kernels, coding, x.grouping, rows, cut.is_some()));
         Self { weights, x, cut, plans: weights.codings.iter().map(plans).collect() }
     }
 
@@ -39,7 +40,7 @@ impl<'a> Product<'a> {
     ///
     /// # Safety
     /// The rows must be in the input, which must have the weights' columns.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub unsafe fn sum<S: Simd>(
         &self,
         simd: S,
@@ -48,15 +49,13 @@ impl<'a> Product<'a> {
         scratch: &mut [f32],
         sums: &mut [f32],
     ) {
-        /// With more rows than this, widening a block pays.
-        const FEW_ROWS: usize = 8;
         let (expanded, sums) = (Expanded::in_scratch(scratch), &mut sums[..rows.len() * PANEL]);
-        let (panel, many) = (&self.weights.panels[panel], usize::from(rows.len() > FEW_ROWS));
+        let (panel, height) = (&self.weights.panels[panel], Rows::of(rows.len()));
         let mut words = self.weights.words_of(panel);
         sums.fill(0.0);
         for (segment, len) in segments(self.weights.len) {
             for strip in &self.weights.strips[panel.strips.clone()] {
-                let plan = &self.plans[strip.coding][many];
+                let plan = &self.plans[strip.coding][height as usize];
                 let block = words.split_off(..block_words(plan.coding, len)).expect("a panel holds its blocks");
                 let mut ahead = Ahead(block.as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
                 let end = ahead.0.addr() + size_of_val(block);
@@ -67,7 +66,7 @@ impl<'a> Product<'a> {
                     match self.cut {
                         None => {
                             let tile = Tile { ahead: ahead.0, ..operands.tile(0..len, &mut sums[strip.column..]) };
-                            run(plan, tile, rows.len(), (end - ahead.0.addr()) / 64);
+                            run(plan, tile, rows.len(), end - ahead.0.addr());
                         }
                         Some(cut) => operands.add_pieces(len, cut, strip.column, sums),
                     }
@@ -92,12 +91,12 @@ struct Operands<'a> {
 
 impl Operands<'_> {
     /// The tile for some of the segment's inputs. It prefetches nothing.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn tile(&self, inputs: Range<usize>, out: &mut [f32]) -> Tile {
         let (&Plan { coding, method, zero, .. }, expanded, first) = (self.plan, self.expanded, inputs.start);
         // Every whole length is a power of two.
         let count = |inputs: usize, whole: usize| inputs.wrapping_add(whole - 1) >> whole.trailing_zeros();
-        let (group, run) = (self.plan.group.min(inputs.len()), self.plan.run.min(inputs.len()));
+        let group = self.plan.group.min(inputs.len());
         let [first_group, first_run, first_pair] =
             [self.plan.group, self.plan.run, self.plan.pair].map(|whole| first >> whole.trailing_zeros());
         let (record, starts, scales) = if method == Method::Wide {
@@ -118,8 +117,8 @@ impl Operands<'_> {
             x: word(0, first / STEP),
             w: self.steps.wrapping_add(first / STEP * WIDTH),
             groups: count(inputs.len(), self.plan.group),
-            runs: count(group, self.plan.run),
-            quads: run / (QUAD * STEP),
+            blocks: group / BLOCK,
+            table: self.plan.table.as_ptr(),
             x_starts: if zero > 0 || method == Method::Wide { word(starts, first_run) } else { null() },
             w_starts: expanded.starts.as_ptr().cast(),
             sub_scales: coding.sub_width.map_or(null(), |_| expanded.sub_scales[first_run..].as_ptr().cast()),
@@ -130,7 +129,7 @@ impl Operands<'_> {
             w_scales: expanded.scales[first_group..].as_ptr().cast(),
             out: out.as_mut_ptr().cast(),
             ahead: null(),
-            lines: 0,
+            ahead_bytes: 0,
         }
     }
 
@@ -154,34 +153,33 @@ impl Operands<'_> {
     }
 }
 
-/// Runs `rows` rows in tiles of near-equal height. The first of them prefetch at least `lines` lines.
+/// Runs `rows` rows in the tallest tiles that fit. Between them they prefetch `bytes`.
 ///
 /// # Safety
 /// All that `tile` describes must be readable for that many rows, and their output this thread's.
-#[inline(always)]
-unsafe fn run(plan: &Plan, mut tile: Tile, rows: usize, lines: usize) {
-    let (tallest, quads) = (plan.kernels.len(), (tile.groups * tile.runs * tile.quads) as u32);
-    if rows <= tallest {
-        tile.lines = (lines as u32).div_ceil(quads) as usize;
-        // SAFETY: the caller's promise, and holding a kernel proves that the CPU can run it.
-        return unsafe { plan.kernels[rows - 1](&tile, 1) };
-    }
-    let tiles = (rows as u32).div_ceil(tallest as u32);
-    let (height, taller) = (rows / tiles as usize, rows % tiles as usize);
-    tile.lines = (lines as u32).div_ceil(quads * tiles) as usize;
+#[cfg_attr(optimised, inline(always))]
+unsafe fn run(plan: &Plan, mut tile: Tile, mut rows: usize, bytes: usize) {
+    let (tallest, blocks) = (plan.kernels[0].0 as u32, (tile.groups * tile.blocks) as u32);
+    tile.ahead_bytes = (bytes as u32).div_ceil(blocks * (rows as u32).div_ceil(tallest)) as usize;
     let row_bytes = if plan.method == Method::Wide { size_of::<WideRecord>() } else { size_of::<Record>() };
-    for (height, count) in [(height + 1, taller), (height, tiles as usize - taller)] {
-        if count > 0 {
-            // SAFETY: as above.
-            unsafe { plan.kernels[height - 1](&tile, count) };
-            for word in [&mut tile.x, &mut tile.x_starts, &mut tile.x_sums, &mut tile.x_scales] {
-                if !word.is_null() {
-                    *word = word.wrapping_byte_add(height * count * row_bytes);
-                }
-            }
-            tile.out = tile.out.wrapping_add(height * count * PANEL);
-            tile.ahead = tile.ahead.wrapping_add(64 * tile.lines * count * quads as usize);
+    for &(height, kernel) in plan.kernels {
+        if rows < height {
+            continue;
         }
+        let count = if rows < 2 * height { 1 } else { (rows as u32 / height as u32) as usize };
+        // SAFETY: the caller's promise, and holding a kernel proves that the CPU can run it.
+        unsafe { kernel(&tile, count) };
+        rows -= height * count;
+        if rows == 0 {
+            return;
+        }
+        for word in [&mut tile.x, &mut tile.x_starts, &mut tile.x_sums, &mut tile.x_scales] {
+            if !word.is_null() {
+                *word = word.wrapping_byte_add(height * count * row_bytes);
+            }
+        }
+        tile.out = tile.out.wrapping_add(height * count * PANEL);
+        tile.ahead = tile.ahead.wrapping_add(tile.ahead_bytes * count * blocks as usize);
     }
 }
 
@@ -198,7 +196,7 @@ impl Packed {
         let (panel, column, lane) = (&self.panels[row / PANEL], row % PANEL / WIDTH * WIDTH, row % WIDTH);
         let (mut words, expanded) = (self.words_of(panel), Expanded::in_scratch(scratch));
         // With these there is a scale and a pair of sub-offsets for each 32, and the sub-scales are plain i32.
-        let kernels = Kernels { small: &[], ..*kernels };
+        let kernels = Kernels { small: None, ..*kernels };
         for ((_, len), values) in segments(self.len).zip(values.chunks_mut(SEGMENT)) {
             for strip in &self.strips[panel.strips.clone()] {
                 let coding = self.codings[strip.coding];
@@ -206,7 +204,7 @@ impl Packed {
                 if strip.column != column || strip.lanes >> lane & 1 == 0 {
                     continue;
                 }
-                let plan = Plan::new(&kernels, coding, Grouping::By32, false, false);
+                let plan = Plan::new(&kernels, coding, Grouping::By32, Rows::Few, false);
                 let steps = expand(simd, &plan, (block, len), expanded, &mut Ahead(block.as_ptr().cast()));
                 for (step, values) in values[..len].chunks_mut(STEP).enumerate() {
                     let (block, half) = (step * STEP / BLOCK, step * STEP / SUB_BLOCK % 2);

@@ -3,14 +3,18 @@
 //! As for floats, a lane is one output, and a *strip* is 16 outputs. A *step* is four neighbouring inputs, a byte each,
 //! which is what VNNI and NEON multiply at once. Weights stay at their own width in memory. Each block of a strip is
 //! expanded to bytes in the first-level cache, and every tile of rows runs over it there.
+//!
+//! Helpers are inlined only in an `optimised` build; `build.rs` says why.
 
 #[cfg(target_arch = "aarch64")]
 pub(super) mod arm;
+mod ceiling;
 mod expand;
 mod input;
 mod matmul;
 mod mxfp4;
 mod pack;
+mod plan;
 mod quantise;
 mod tile;
 #[cfg(target_arch = "x86_64")]
@@ -23,24 +27,24 @@ pub(super) use quantise::{rotate, unrotate};
 #[cfg(all(test, target_arch = "x86_64"))]
 pub(super) use x86::VNNI_STAND_IN;
 
-use self::tile::Kernel;
+use self::tile::Family;
 use super::isa::{Isa, Vectors};
 use crate::ops::{Coding, Levels};
 
 /// Inputs in a step.
 const STEP: usize = 4;
 
-/// The integer kernels of one instruction set. Each list has a kernel for each count of rows that fits the registers.
+/// The integer kernels of one instruction set.
 #[derive(Clone, Copy)]
 pub(super) struct Kernels {
-    /// For any weights.
-    bytes: &'static [Kernel],
+    /// For any weights that the others don't take.
+    bytes: Family,
     /// Whether those take weights of 8 bits as signed bytes, and not with 128 added.
     signed: bool,
     /// AVX2 alone: for weights so small that a run of products adds up in 16 bits.
-    small: &'static [Kernel],
+    small: Option<Family>,
     /// AVX2 alone: for many rows, and weights of 8 bits that are widened to 16.
-    wide: &'static [Kernel],
+    wide: Option<Family>,
 }
 
 impl Kernels {

@@ -2,12 +2,15 @@
 
 use fearless_simd::{i16x32, u8x64};
 
-use super::expand::exponent;
+use super::expand::{Vector, exponent};
+use super::matmul::PREFETCH_DISTANCE;
 use super::pack::{Packed, block_vectors, block_words, byte_mask};
+use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::simd::*;
-use crate::cpu::weights::Block;
+use crate::cpu::weights::{Block, STRIPS};
 use crate::numerics::integer::BLOCK;
 use crate::numerics::{OPERAND_FLOOR, SEGMENT};
+use crate::ops::BlockType;
 
 /// For each code, its sign above four bits: 1 more than the exponent of its doubled value, and one bit of fraction.
 const FIELDS: [u8; 16] = [0, 2, 4, 5, 6, 7, 8, 9, 0, 0x82, 0x84, 0x85, 0x86, 0x87, 0x88, 0x89];
@@ -25,22 +28,70 @@ const fn pair_of(first: usize) -> [u8; 64] {
     bytes
 }
 
+/// Byte `index` of each word, as its top byte. The other three are 0 on x86 and Arm alike.
+const fn top_byte(index: usize) -> [u8; 64] {
+    let (mut bytes, mut at) = ([0x80; 64], 3);
+    while at < 64 {
+        bytes[at] = (at % 16 - 3 + index) as u8;
+        at += 4;
+    }
+    bytes
+}
+
 impl Packed {
-    /// A block as two strips of bf16, in `scratch`. It also returns the bytes that it was expanded from.
-    #[inline(always)]
+    /// The stored words of a block, for each strip that isn't all padding.
+    #[cfg_attr(optimised, inline(always))]
+    fn stored(&self, block: &Block) -> std::slice::ChunksExact<'_, u32> {
+        let (panel, coding) = (&self.panels[block.panel], self.codings[0]);
+        let (first, words) =
+            (block.inputs.start / SEGMENT * block_words(coding, SEGMENT), block_words(coding, block.inputs.len()));
+        self.words_of(panel)[first * panel.strips.len()..][..words * panel.strips.len()].chunks_exact(words)
+    }
+
+    /// The chains of `portable` for a single row `x` and one block. Each weight goes straight from its code to a register.
+    #[cfg_attr(optimised, inline(always))]
+    pub fn portable_chains<S: Simd>(&self, simd: S, block: &Block, x: &[f32]) -> [f32x16<S>; STRIPS] {
+        /// No weight with this exponent or a larger one is under the floor.
+        const ABOVE_FLOOR: u32 = 72;
+        let (coding, mut stored) = (self.codings[0], self.stored(block));
+        let first = stored.next().expect("a panel has a strip");
+        let header = block_vectors(coding, block.inputs.len())[0];
+        let strips = [first, stored.next().unwrap_or(first)].map(|words| words.as_chunks::<WIDTH>().0.split_at(header));
+        let levels = u8x64::load_array(
+            simd,
+            bytemuck::cast([std::array::from_fn::<_, 16, _>(|code| coding.integer(code as u8)); 4]),
+        );
+        let (mut sums, mut ahead) = ([splat(simd, 0.0); STRIPS], first.as_ptr().wrapping_byte_add(PREFETCH_DISTANCE));
+        for (index, x) in x[..block.inputs.len()].as_chunks::<BLOCK>().0.iter().enumerate() {
+            let exponents = [exponent(simd, strips[0].0, index), exponent(simd, strips[1].0, index)];
+            let codes: [&[Vector; 4]; STRIPS] = [&strips[0].1.as_chunks().0[index], &strips[1].1.as_chunks().0[index]];
+            for line in 0..9 {
+                prefetch(ahead.wrapping_add(line * WIDTH), Purpose::Soon);
+            }
+            ahead = ahead.wrapping_byte_add(STRIPS * WIDTH * BlockType::Mxfp4.bytes());
+            if exponents[0].min(exponents[1]).simd_lt(ABOVE_FLOOR).any_true() {
+                add_block::<S, true>(&mut sums, x, codes, exponents, levels);
+            } else {
+                add_block::<S, false>(&mut sums, x, codes, exponents, levels);
+            }
+        }
+        sums
+    }
+
+    /// A block as two strips of bf16, in `scratch`. It also returns where the dot should prefetch, and how many bytes
+    /// for each strip.
+    #[cfg_attr(optimised, inline(always))]
     pub fn bf16_strips<'a, S: Simd>(
         &'a self,
         simd: S,
         block: &Block,
         scratch: &'a mut [f32],
-    ) -> (&'a [u32], &'a [u32]) {
-        let (panel, coding, len) = (&self.panels[block.panel], self.codings[0], block.inputs.len());
-        let first = block.inputs.start / SEGMENT * panel.strips.len() * block_words(coding, SEGMENT);
-        let stored = &self.words_of(panel)[first..][..panel.strips.len() * block_words(coding, len)];
+    ) -> (&'a [u32], *const u8, usize) {
+        let (coding, len) = (self.codings[0], block.inputs.len());
         let out: &mut [u32] = bytemuck::cast_slice_mut(scratch);
         let fields = u8x64::load_array(simd, bytemuck::cast([FIELDS; 4]));
         // A panel's second strip may be all padding. Its sums are never used, so it may hold anything.
-        for (stored, out) in stored.chunks_exact(block_words(coding, len)).zip(out.chunks_exact_mut(len / 2 * WIDTH)) {
+        for (stored, out) in self.stored(block).zip(out.chunks_exact_mut(len / 2 * WIDTH)) {
             let (scales, codes) = stored.as_chunks::<WIDTH>().0.split_at(block_vectors(coding, len)[0]);
             let out = out.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<{ BLOCK / 2 }>().0;
             for (index, (codes, out)) in codes.as_chunks::<4>().0.iter().zip(out).enumerate() {
@@ -63,6 +114,42 @@ impl Packed {
                 }
             }
         }
-        (out, stored)
+        let first = self.stored(block).next().expect("a panel has a strip");
+        (out, first.as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE), size_of_val(first))
+    }
+}
+
+/// Continues both strips' chains over 32 inputs.
+#[cfg_attr(optimised, inline(always))]
+fn add_block<S: Simd, const FLOORS: bool>(
+    sums: &mut [f32x16<S>; STRIPS],
+    x: &[f32; BLOCK],
+    codes: [&[Vector; 4]; STRIPS],
+    exponents: [u32x16<S>; STRIPS],
+    levels: u8x64<S>,
+) {
+    let simd = levels.simd;
+    // An integer in the top byte is 2^24 too large. Scales too small for that leave every weight under the floor anyway.
+    let scales =
+        [f32x16::from_words((exponents[0].max(26) - 25) << 23), f32x16::from_words((exponents[1].max(26) - 25) << 23)];
+    for (vector, x) in x.as_chunks::<8>().0.iter().enumerate() {
+        /// The four inputs from `$first` on, whose codes are `$shift` bits up in each byte.
+        macro_rules! step {
+            ($first:literal, $shift:literal, $($index:literal)*) => {
+                let mut bytes = [levels; STRIPS];
+                for (bytes, codes) in bytes.iter_mut().zip(codes) {
+                    let codes = (u32x16::load_array_ref(simd, &codes[vector]) >> $shift) & byte_mask(4);
+                    *bytes = levels.swizzle_dyn_within_blocks(codes.bitcast::<u8x64<S>>());
+                }
+                $(for strip in 0..STRIPS {
+                    let integers: i32x16<S> = bytes[strip].swizzle_dyn_within_blocks(const { top_byte($index) }).bitcast();
+                    let w = integers.to_float::<f32x16<S>>() * scales[strip];
+                    let w = if FLOORS { w.abs().simd_lt(OPERAND_FLOOR).select(splat(simd, 0.0), w) } else { w };
+                    sums[strip] = w.mul_add_precise(x[$first + $index], sums[strip]);
+                })*
+            };
+        }
+        step!(0, 0, 0 1 2 3);
+        step!(4, 4, 0 1 2 3);
     }
 }

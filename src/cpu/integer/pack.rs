@@ -6,17 +6,19 @@
 
 use std::ops::Range;
 
+use fearless_simd::u16x32;
+
 use super::quantise::quantise;
 use super::{Kernels, STEP};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::isa::vectorize;
-use crate::cpu::memory::Region;
+use crate::cpu::memory::{Purpose, Region, prefetch};
 use crate::cpu::simd::*;
 use crate::cpu::weights::{Geometry, PANEL, STRIPS};
 use crate::numerics::integer::{BLOCK, Grouping};
 use crate::numerics::{Operand, SEGMENT};
-use crate::ops::{Coding, Decoded, SUB_BLOCK, ScaleType, WeightsSource};
+use crate::ops::{Coding, Decoded, Elements, SUB_BLOCK, ScaleType, WeightsSource};
 
 /// Steps in 32 inputs.
 pub(super) const BLOCK_STEPS: usize = BLOCK / STEP;
@@ -51,7 +53,7 @@ pub(super) struct Panel {
 }
 
 /// The vectors in each part of a block of `len` inputs: the scales, the sub-scales and the codes.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) fn block_vectors(coding: Coding, len: usize) -> [usize; 3] {
     let scales = if coding.scale_width == BLOCK { len / BLOCK } else { 1 };
     [
@@ -61,19 +63,19 @@ pub(super) fn block_vectors(coding: Coding, len: usize) -> [usize; 3] {
     ]
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) fn block_words(coding: Coding, len: usize) -> usize {
     block_vectors(coding, len).iter().sum::<usize>() * WIDTH
 }
 
 /// The bits of a scale, with that of the offsets above it.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn scale_bits(coding: Coding) -> usize {
     if coding.scale_type == ScaleType::Exponent { 8 } else { 16 << usize::from(coding.has_offsets) }
 }
 
 /// The sub-scales of a block, and then its sub-offsets.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn sub_fields(coding: Coding) -> usize {
     let sub_scales = match coding.sub_width {
         None => 0,
@@ -84,18 +86,19 @@ fn sub_fields(coding: Coding) -> usize {
 }
 
 /// How many of a code's bits are its low ones.
+#[cfg_attr(optimised, inline(always))]
 pub(super) const fn low_bits(bits: usize) -> usize {
     1 << bits.ilog2()
 }
 
 /// The length of each segment of a padded row.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) fn segments(len: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..len.div_ceil(SEGMENT)).map(move |segment| (segment, SEGMENT.min(len - segment * SEGMENT)))
 }
 
 impl Packed {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     pub(super) fn words_of(&self, panel: &Panel) -> &[u32] {
         // SAFETY: the panel lies in the region, which is written only through `&mut self`.
         unsafe { std::slice::from_raw_parts(self.words.as_ptr().add(panel.words.start), panel.words.len()) }
@@ -154,7 +157,7 @@ impl Cpu {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn pack_panel<S: Simd>(
     simd: S,
     source: &WeightsSource,
@@ -165,18 +168,24 @@ fn pack_panel<S: Simd>(
     let rows: [_; PANEL] =
         std::array::from_fn(|place| packed.geometry.source_row(panel, place).map(|row| source.locate(row)));
     let (cols, mut lanes) = (source.parts[0].shape.cols, [Decoded::default(); WIDTH]);
+    let mut values = [0.0; SEGMENT];
     for (segment, len) in segments(packed.len) {
         let (first, count) = (segment * SEGMENT, len.min(cols - segment * SEGMENT));
         for strip in &packed.strips[packed.panels[panel].strips.clone()] {
             for (lane, decoded) in lanes.iter_mut().enumerate() {
+                // Memory can't follow 16 rows at once, so each is fetched a few lanes ahead of its turn.
+                let later = strip.column + lane + 8;
+                if let Some((elements, start)) = rows[later % PANEL] {
+                    prefetch_segment(elements, start + first + later / PANEL * SEGMENT);
+                }
                 match rows[strip.column + lane].filter(|_| strip.lanes >> lane & 1 == 1) {
                     None => *decoded = Decoded::default(),
                     Some((blocks, start)) if blocks.block_type().is_some() => {
                         blocks.decode(start + first, count, decoded)
                     }
                     Some((floats, start)) => {
-                        let mut values = [0.0; SEGMENT];
-                        floats.widen(start + first, &mut values[..count]);
+                        values[count..].fill(0.0);
+                        widen(simd, floats, start + first, &mut values[..count]);
                         quantise_weights(simd, &values, len, source.float_grouping(), decoded);
                     }
                 }
@@ -209,7 +218,35 @@ fn pack_panel<S: Simd>(
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
+fn prefetch_segment(elements: Elements, start: usize) {
+    let (first, bytes): (*const u8, usize) = match elements {
+        Elements::Blocks(kind, bytes) => {
+            (bytes.as_ptr(), kind.bytes() << (SEGMENT.ilog2() - kind.weights().trailing_zeros()))
+        }
+        Elements::Mxfp4 { codes, .. } => (codes.as_ptr(), SEGMENT / 2),
+        Elements::Bf16(values) => (values.as_ptr().cast(), 2 * SEGMENT),
+        Elements::F16(values) => (values.as_ptr().cast(), 2 * SEGMENT),
+        Elements::F32(values) => (values.as_ptr().cast(), 4 * SEGMENT),
+    };
+    let first = first.wrapping_add(start * bytes / SEGMENT);
+    (0..bytes.div_ceil(64)).for_each(|line| prefetch(first.wrapping_add(64 * line), Purpose::Soon));
+}
+
+/// [`Elements::widen`], except that bf16 is shifted in vectors, and a NaN's payload may differ.
+#[cfg_attr(optimised, inline(always))]
+fn widen<S: Simd>(simd: S, floats: Elements, start: usize, out: &mut [f32]) {
+    let Elements::Bf16(values) = floats else { return floats.widen(start, out) };
+    let values: &[u16] = bytemuck::cast_slice(&values[start..][..out.len()]);
+    let ((lines, rest), (out_lines, out_rest)) = (values.as_chunks::<32>(), out.as_chunks_mut::<32>());
+    for (line, out) in lines.iter().zip(out_lines) {
+        let (low, high) = u16x32::splat(simd, 0).interleave(u16x32::load_array_ref(simd, line));
+        *out = bytemuck::cast([low.to_array(), high.to_array()]);
+    }
+    rest.iter().zip(out_rest).for_each(|(&bits, out)| *out = f32::from_bits(u32::from(bits) << 16));
+}
+
+#[cfg_attr(optimised, inline(always))]
 fn quantise_weights<S: Simd>(simd: S, values: &[f32; SEGMENT], len: usize, grouping: Grouping, out: &mut Decoded) {
     let (bytes, scales) = quantise(simd, values, len, grouping, true);
     for (codes, bytes) in out.codes.as_chunks_mut::<64>().0.iter_mut().zip(bytes) {
@@ -218,7 +255,7 @@ fn quantise_weights<S: Simd>(simd: S, values: &[f32; SEGMENT], len: usize, group
     out.scales = scales.map(|scale| (scale.to_bits() >> 16) as u16);
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn pack_scales(coding: Coding, Decoded { scales, offset_scales, .. }: &Decoded, lane: usize, out: &mut [[u32; WIDTH]]) {
     for (index, vector) in out.iter_mut().enumerate() {
         vector[lane] = match scale_bits(coding) {
@@ -229,10 +266,10 @@ fn pack_scales(coding: Coding, Decoded { scales, offset_scales, .. }: &Decoded, 
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn pack_sub_scales(coding: Coding, decoded: &Decoded, lane: usize, out: &mut [[u32; WIDTH]]) {
     /// Every `STRIDE`th byte's low `BITS`, side by side.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     fn fields<const STRIDE: usize, const BITS: usize>(bytes: [u8; 16]) -> u128 {
         let field = |index: usize| u128::from(bytes[index * STRIDE] & (u8::MAX >> (8 - BITS))) << (index * BITS);
         (0..16 / STRIDE).fold(0, |stream, index| stream | field(index))
@@ -243,18 +280,19 @@ fn pack_sub_scales(coding: Coding, decoded: &Decoded, lane: usize, out: &mut [[u
         (None, _) => return,
         (Some(SUB_BLOCK), 4) => fields::<1, 4>(scales) | fields::<1, 4>(offsets) << 64,
         (Some(SUB_BLOCK), 6) => fields::<1, 6>(scales),
-        (Some(SUB_BLOCK), _) => fields::<1, 8>(scales),
+        (Some(SUB_BLOCK), _) => u128::from_le_bytes(scales),
         (Some(_), _) => fields::<2, 6>(scales) | fields::<2, 6>(offsets) << 48,
     };
     out.iter_mut().zip(bytemuck::cast::<_, [u32; 4]>(stream)).for_each(|(vector, word)| vector[lane] = word);
 }
 
 /// `bits` ones in each byte.
+#[cfg_attr(optimised, inline(always))]
 pub(super) const fn byte_mask(bits: usize) -> u32 {
     u32::from_ne_bytes([((1u16 << bits) - 1) as u8; 4])
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn pack_codes<S: Simd, const BITS: usize>(steps: &[u32x16<S>], flip: u32, out: &mut [[u32; WIDTH]]) {
     let (low, high) = const { (low_bits(BITS), BITS - low_bits(BITS)) };
     for (steps, out) in steps.as_chunks::<BLOCK_STEPS>().0.iter().zip(out.as_chunks_mut::<BITS>().0) {

@@ -24,7 +24,7 @@ static FACTORS: [[f32; SEGMENT]; BLOCKS] = {
 };
 
 /// The first `len` of `values` as signed bytes, followed by zeros, and the scale of each group.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) fn quantise<S: Simd>(
     simd: S,
     values: &[f32; SEGMENT],
@@ -66,7 +66,7 @@ pub(super) fn quantise<S: Simd>(
 }
 
 /// [`integer::rotate`](crate::numerics::integer::rotate).
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(in crate::cpu) fn rotate<S: Simd>(simd: S, row: &mut [f32]) {
     for segment in row.chunks_mut(SEGMENT) {
         multiply_by_factors(simd, segment);
@@ -75,7 +75,7 @@ pub(in crate::cpu) fn rotate<S: Simd>(simd: S, row: &mut [f32]) {
 }
 
 /// [`integer::unrotate`](crate::numerics::integer::unrotate).
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(in crate::cpu) fn unrotate<S: Simd>(simd: S, row: &mut [f32]) {
     for segment in row.chunks_mut(SEGMENT) {
         butterflies(simd, segment);
@@ -83,7 +83,7 @@ pub(in crate::cpu) fn unrotate<S: Simd>(simd: S, row: &mut [f32]) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn multiply_by_factors<S: Simd>(simd: S, segment: &mut [f32]) {
     let factors = FACTORS[segment.len() / BLOCK - 1].as_chunks().0;
     for (x, factors) in segment.as_chunks_mut().0.iter_mut().zip(factors) {
@@ -92,7 +92,7 @@ fn multiply_by_factors<S: Simd>(simd: S, segment: &mut [f32]) {
 }
 
 /// In place, which suits a segment as short as a head.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn butterflies<S: Simd>(simd: S, segment: &mut [f32]) {
     let vectors = segment.as_chunks_mut::<WIDTH>().0;
     for x in &mut *vectors {
@@ -109,7 +109,7 @@ fn butterflies<S: Simd>(simd: S, segment: &mut [f32]) {
 }
 
 /// Leaves each value's integer in the low byte of its word, and returns the scale.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn round_group<S: Simd>(simd: S, group: &mut [f32x16<S>], are_weights: bool) -> f32 {
     let mut largest = u32x16::splat(simd, 0);
     for x in &*group {
@@ -125,21 +125,22 @@ fn round_group<S: Simd>(simd: S, group: &mut [f32x16<S>], are_weights: bool) -> 
 }
 
 /// Strides of 1, 2, 4 and 8.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn butterflies_within<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     let (low, high) = butterflies_in_quarters::<S, 2>(butterflies_in_quarters::<S, 1>(x)).split();
     let (low, high) = (butterflies_of_quarters(low), butterflies_of_quarters(high));
     (low + high).combine(low - high)
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn butterflies_of_quarters<S: Simd>(x: f32x8<S>) -> f32x8<S> {
+    let signs = f32x8::load_array(x.simd, [1.0, 1.0, 1.0, 1.0, -1.0, -1.0, -1.0, -1.0]);
     let (low, high) = x.split();
-    (low + high).combine(low - high)
+    x.mul_add_precise(signs, high.combine(low))
 }
 
 /// Each lane becomes its partner plus or minus itself.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn butterflies_in_quarters<S: Simd, const STRIDE: usize>(x: f32x16<S>) -> f32x16<S> {
     let (partners, signs) = const {
         let (mut partners, mut signs, mut byte) = ([0; 64], [0.0; WIDTH], 0);
@@ -153,7 +154,7 @@ fn butterflies_in_quarters<S: Simd, const STRIDE: usize>(x: f32x16<S>) -> f32x16
     x.mul_add_precise(f32x16::load_array(x.simd, signs), x.swizzle_dyn_within_blocks(partners))
 }
 
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 fn butterflies_across<S: Simd, const STRIDE: usize>(vectors: &mut [f32x16<S>]) {
     for [low, high] in vectors.as_chunks_mut::<STRIDE>().0.as_chunks_mut::<2>().0 {
         for (a, b) in low.iter_mut().zip(high) {

@@ -1,5 +1,6 @@
 //! The integer steps of x86. VNNI has one instruction for a step. AVX2 has three ways to do without it.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::{offset_of, transmute};
 
@@ -8,43 +9,51 @@ use fearless_simd::x86::{Avx2, Avx512};
 use super::Kernels;
 use super::expand::Vector;
 use super::input::WideRecord;
-use super::tile::{Step, broadcast, kernels};
+use super::tile::{Step, broadcast, family};
 use crate::cpu::simd::*;
 
 /// Calls the macro `$then` with an instruction set's token, `$step`, and all the features that its kernels need.
 macro_rules! with_features {
-    (avx2, $then:ident, $step:ty $(, $rows:tt)?) => {
-        $then!(Avx2, $step, "avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,fxsr,lzcnt,movbe,popcnt,xsave" $(, $rows)?)
+    (avx2, $then:ident, $step:ty $(, $($rest:tt)*)?) => {
+        $then!(Avx2, $step, "avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,fxsr,lzcnt,movbe,popcnt,xsave" $(, $($rest)*)?)
     };
-    (avx_vnni, $then:ident, $step:ty $(, $rows:tt)?) => {
-        $then!(Avx2, $step, "avxvnni,avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,fxsr,lzcnt,movbe,popcnt,xsave" $(, $rows)?)
+    (avx_vnni, $then:ident, $step:ty $(, $($rest:tt)*)?) => {
+        $then!(Avx2, $step, "avxvnni,avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,fxsr,lzcnt,movbe,popcnt,xsave" $(, $($rest)*)?)
     };
-    (avx512, $then:ident, $step:ty $(, $rows:tt)?) => {
+    (avx512, $then:ident, $step:ty $(, $($rest:tt)*)?) => {
         $then!(
             Avx512,
             $step,
             "adx,aes,avx512bitalg,avx512bw,avx512cd,avx512dq,avx512f,avx512ifma,avx512vbmi,avx512vbmi2,avx512vl,avx512vnni,\
              avx512vpopcntdq,bmi1,bmi2,cmpxchg16b,fma,fxsr,gfni,lzcnt,movbe,pclmulqdq,popcnt,rdrand,rdseed,sha,vaes,\
              vpclmulqdq,xsave,xsavec,xsaveopt,xsaves"
-            $(, $rows)?
+            $(, $($rest)*)?
         )
     };
 }
 pub(in crate::cpu) use with_features;
 
 pub(super) const AVX2: Kernels = Kernels {
-    bytes: with_features!(avx2, kernels, Signs, [1 2 3 4]),
+    bytes: with_features!(
+        avx2, family, Signs, 4,
+        [(ANY, 32, [4 1]) (PLAIN, 32, [4 2 1]) (WHOLE, 32, [4 2 1])],
+        [(ANY, 32, 4, true)]
+    ),
     signed: true,
-    small: with_features!(avx2, kernels, Small, [1 2 3 4 5 6]),
-    wide: with_features!(avx2, kernels, Winograd, [1 2 3 4]),
+    small: Some(with_features!(
+        avx2, family, Small, 6,
+        [(ANY, 32, [4 1]) (ANY, 16, [4 1]) (PLAIN, 32, [6 4 2 1]) (NESTED, 32, [6 4 2 1]) (NESTED, 16, [6 4 2 1])],
+        direct
+    )),
+    wide: Some(with_features!(avx2, family, Winograd, 4, [(PLAIN, 32, [4 1]) (WHOLE, 32, [4 1])], [])),
 };
 
-pub(super) const AVX_VNNI: Kernels = vnni(with_features!(avx_vnni, kernels, Vnni, [1 2 3 4 5 6]));
+pub(super) const AVX_VNNI: Kernels = vnni(with_features!(avx_vnni, family, Vnni, 6, every [6 2 1]));
 
-pub(super) const AVX512: Kernels = vnni(with_features!(avx512, kernels, Vnni, [1 2 3 4 5 6 7 8 9 10 11 12]));
+pub(super) const AVX512: Kernels = vnni(with_features!(avx512, family, Vnni, 8, every [8 4 2 1]));
 
-const fn vnni(bytes: &'static [super::Kernel]) -> Kernels {
-    Kernels { bytes, signed: false, small: &[], wide: &[] }
+const fn vnni(bytes: super::Family) -> Kernels {
+    Kernels { bytes, signed: false, small: None, wide: None }
 }
 
 type Words = u32x16<Avx2>;
@@ -71,14 +80,112 @@ pub(in crate::cpu) fn pin(mut sum: __m256i) -> __m256i {
     sum
 }
 
-#[inline(always)]
+type Halves = [__m256i; 2];
+
+#[cfg_attr(optimised, inline(always))]
+fn halves(words: Words) -> Halves {
+    bytemuck::cast(words.to_array())
+}
+
+#[cfg_attr(optimised, inline(always))]
+fn joined(simd: Avx2, halves: Halves) -> Words {
+    u32x16::load_array(simd, bytemuck::cast(halves))
+}
+
+// The three steps of AVX2 use every register, so they are in assembly: even with pinned sums, the compiler spills. Each
+// takes both halves of a strip in turns, which keeps the ports busier than one after the other does.
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_small([mut low, mut high]: Halves, w: Halves, x: __m256i) -> Halves {
+    // SAFETY: the instructions are AVX2's, and touch only these registers.
+    unsafe {
+        asm!(
+            "vpmaddubsw {t}, {w0}, {x}", "vpmaddubsw {x}, {w1}, {x}",
+            "vpaddw {low}, {low}, {t}", "vpaddw {high}, {high}, {x}",
+            low = inout(ymm_reg) low, high = inout(ymm_reg) high, w0 = in(ymm_reg) w[0], w1 = in(ymm_reg) w[1],
+            x = inout(ymm_reg) x => _, t = out(ymm_reg) _,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    [low, high]
+}
+
+/// Both halves of a strip start from the same product.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn start_small(sums: __m256i, w: __m256i) -> Halves {
+    let (low, high);
+    // SAFETY: as above.
+    unsafe {
+        asm!(
+            "vpmullw {low}, {low}, {w}", "vmovdqa {high}, {low}",
+            low = inout(ymm_reg) sums => low, high = out(ymm_reg) high, w = in(ymm_reg) w,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    [low, high]
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn finish_small(mut sum: __m256i, sub_scale: __m256i) -> __m256i {
+    // SAFETY: as above.
+    unsafe {
+        asm!(
+            "vpmaddwd {sum}, {sum}, {sub_scale}",
+            sum = inout(ymm_reg) sum, sub_scale = in(ymm_reg) sub_scale,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_signs([mut low, mut high]: Halves, w: Halves, magnitudes: Halves, x: __m256i) -> Halves {
+    // SAFETY: as above.
+    unsafe {
+        asm!(
+            "vpsignb {t}, {x}, {w0}", "vpsignb {x}, {x}, {w1}",
+            "vpmaddubsw {t}, {m0}, {t}", "vpmaddubsw {x}, {m1}, {x}",
+            "vpmaddwd {t}, {t}, {ones}", "vpmaddwd {x}, {x}, {ones}",
+            "vpaddd {low}, {low}, {t}", "vpaddd {high}, {high}, {x}",
+            low = inout(ymm_reg) low, high = inout(ymm_reg) high, w0 = in(ymm_reg) w[0], w1 = in(ymm_reg) w[1],
+            m0 = in(ymm_reg) magnitudes[0], m1 = in(ymm_reg) magnitudes[1], ones = in(ymm_reg) _mm256_set1_epi16(1),
+            x = inout(ymm_reg) x => _, t = out(ymm_reg) _,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    [low, high]
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_winograd([mut low, mut high]: Halves, [even, odd]: [Halves; 2], [x_even, x_odd]: Halves) -> Halves {
+    // SAFETY: as above.
+    unsafe {
+        asm!(
+            "vpaddw {t}, {x}, {odd0}", "vpaddw {u}, {y}, {even0}", "vpaddw {x}, {x}, {odd1}", "vpaddw {y}, {y}, {even1}",
+            "vpmaddwd {t}, {t}, {u}", "vpmaddwd {x}, {x}, {y}",
+            "vpaddd {low}, {low}, {t}", "vpaddd {high}, {high}, {x}",
+            low = inout(ymm_reg) low, high = inout(ymm_reg) high,
+            even0 = in(ymm_reg) even[0], even1 = in(ymm_reg) even[1], odd0 = in(ymm_reg) odd[0], odd1 = in(ymm_reg) odd[1],
+            x = inout(ymm_reg) x_even => _, y = inout(ymm_reg) x_odd => _, t = out(ymm_reg) _, u = out(ymm_reg) _,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    [low, high]
+}
+
+#[cfg_attr(optimised, inline(always))]
 fn dot_of_pairs(a: Words, b: Words) -> Words {
     // SAFETY: a vector of this type proves AVX2.
     unsafe { by_halves!(|a, b| _mm256_madd_epi16(a, b)) }
 }
 
 /// The bits of the f32 that equals the f16 in the low half of each word.
-#[inline(always)]
+#[cfg_attr(optimised, inline(always))]
 pub(super) fn from_f16(words: Vector) -> Vector {
     // SAFETY: every vector instruction set of x86 here includes AVX2 and F16C.
     unsafe {
@@ -112,28 +219,39 @@ pub(super) fn widen(bytes: &[Vector], run: usize, out: &mut [[Vector; 2]], start
 struct Small;
 
 impl Step<Avx2> for Small {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn first_step([w, _]: [Words; 2], x: *const u32) -> Words {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let x = broadcast(w.simd, x);
+            by_halves!(|w, x| _mm256_maddubs_epi16(w, x))
+        }
+    }
+
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn step(sum: Words, [w, _]: [Words; 2], x: *const u32) -> Words {
         // SAFETY: the caller's promise.
         unsafe {
             let x = broadcast(sum.simd, x);
-            by_halves!(|sum, w, x| pin(_mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x))))
+            joined(sum.simd, add_small(halves(sum), halves(w), halves(x)[0]))
         }
     }
 
-    #[inline(always)]
-    unsafe fn start(halves: Words, w: Words) -> Words {
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn start(sums: Words, w: Words) -> Words {
         // SAFETY: the caller's promise.
-        unsafe { by_halves!(|halves, w| _mm256_mullo_epi16(halves, w)) }
+        unsafe { joined(w.simd, start_small(halves(sums)[0], halves(w)[0])) }
     }
 
     /// Its sub-scales are pairs.
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn finish(sum: Words, sub_scale: Option<Words>) -> Words {
-        dot_of_pairs(sum, sub_scale.unwrap_or(u32x16::splat(sum.simd, 0x1_0001)))
+        let sub_scale = sub_scale.unwrap_or(u32x16::splat(sum.simd, 0x1_0001));
+        // SAFETY: the caller's promise.
+        unsafe { by_halves!(|sum, sub_scale| finish_small(sum, sub_scale)) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn dot_of_pairs(a: Words, b: Words) -> Words {
         dot_of_pairs(a, b)
     }
@@ -143,24 +261,18 @@ impl Step<Avx2> for Small {
 struct Signs;
 
 impl Step<Avx2> for Signs {
-    #[inline(always)]
-    unsafe fn weights(simd: Avx2, address: *const u32) -> [Words; 2] {
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn weights(w: Words, _: *const u32) -> [Words; 2] {
         // SAFETY: the caller's promise.
-        unsafe {
-            let w = read(simd, address);
-            [w, by_halves!(|w| _mm256_abs_epi8(w))]
-        }
+        unsafe { [w, by_halves!(|w| _mm256_abs_epi8(w))] }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn step(sum: Words, [w, magnitudes]: [Words; 2], x: *const u32) -> Words {
         // SAFETY: the caller's promise.
         unsafe {
             let x = broadcast(sum.simd, x);
-            by_halves!(|sum, w, magnitudes, x| {
-                let pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(x, w));
-                pin(_mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
-            })
+            joined(sum.simd, add_signs(halves(sum), halves(w), halves(magnitudes), halves(x)[0]))
         }
     }
 }
@@ -173,26 +285,26 @@ impl Step<Avx2> for Winograd {
     const ROW_WORDS: usize = size_of::<WideRecord>() / 4;
     const VECTORS: usize = 2;
 
-    #[inline(always)]
-    unsafe fn weights(simd: Avx2, address: *const u32) -> [Words; 2] {
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn weights(even: Words, address: *const u32) -> [Words; 2] {
         // SAFETY: the caller's promise.
-        unsafe { [read(simd, address), read(simd, address.wrapping_add(WIDTH))] }
+        unsafe { [even, read(even.simd, address.wrapping_add(WIDTH))] }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn step(sum: Words, [w_even, w_odd]: [Words; 2], x: *const u32) -> Words {
         // SAFETY: the caller's promise.
         unsafe {
             let x_even = broadcast(sum.simd, x);
             let x_odd = broadcast(sum.simd, x.wrapping_byte_add(offset_of!(WideRecord, odd)));
-            by_halves!(|sum, w_even, w_odd, x_even, x_odd| {
-                let (first, second) = (_mm256_add_epi16(x_even, w_odd), _mm256_add_epi16(x_odd, w_even));
-                pin(_mm256_add_epi32(sum, _mm256_madd_epi16(first, second)))
-            })
+            joined(
+                sum.simd,
+                add_winograd(halves(sum), [halves(w_even), halves(w_odd)], [halves(x_even)[0], halves(x_odd)[0]]),
+            )
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn start(x_correction: Words, w_correction: Words) -> Words {
         x_correction + w_correction
     }
@@ -202,29 +314,29 @@ impl Step<Avx2> for Winograd {
 struct Vnni;
 
 impl Step<Avx2> for Vnni {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn step(sum: Words, [w, _]: [Words; 2], x: *const u32) -> Words {
         // SAFETY: the caller's promise.
         unsafe {
             let x = broadcast(sum.simd, x);
-            by_halves!(|sum, w, x| pin(_mm256_dpbusd_avx_epi32(sum, w, x)))
+            by_halves!(|sum, w, x| _mm256_dpbusd_avx_epi32(sum, w, x))
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn dot_of_pairs(a: Words, b: Words) -> Words {
         dot_of_pairs(a, b)
     }
 }
 
 impl Step<Avx512> for Vnni {
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn step(sum: u32x16<Avx512>, [w, _]: [u32x16<Avx512>; 2], x: *const u32) -> u32x16<Avx512> {
         // SAFETY: the caller's promise.
         unsafe { _mm512_dpbusd_epi32(sum.into(), w.into(), broadcast(sum.simd, x).into()).simd_into(sum.simd) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimised, inline(always))]
     unsafe fn dot_of_pairs(a: u32x16<Avx512>, b: u32x16<Avx512>) -> u32x16<Avx512> {
         // SAFETY: the caller's promise.
         unsafe { _mm512_madd_epi16(a.into(), b.into()).simd_into(a.simd) }
@@ -245,5 +357,5 @@ pub(in crate::cpu) const VNNI_STAND_IN: Kernels = {
             sum + u32x16::load_array(sum.simd, w.map(dot))
         }
     }
-    vnni(with_features!(avx2, kernels, StandIn, [1 2]))
+    vnni(with_features!(avx2, family, StandIn, 2, every [2 1]))
 };

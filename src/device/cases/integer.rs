@@ -235,6 +235,7 @@ fn of_one_stack(kinds: &[Kind], quick: bool) -> Vec<Case> {
         store(13, layer.clone(), true),
         store(3, with(Values::Huge), false),
         store(14, with(Values::Huge), false),
+        store(1, with(Values::Special), false),
         store(10, with(Values::Special), false),
         matmul(2, Layer { bias: true, ..layer.clone() }, Epilogue::Add, Format::Plain, false),
         matmul(7, Layer { bias: true, reversed: true, ..layer.clone() }, Epilogue::SwiGlu, Format::Plain, false),

@@ -1,0 +1,104 @@
+//! Choosing the kernels for some weights and rows.
+
+use super::expand::Vector;
+use super::tile::{Heights, shape};
+use super::{Kernels, largest};
+use crate::numerics::integer::{BLOCK, Grouping};
+use crate::ops::{Coding, Levels, SUB_BLOCK};
+
+/// How many rows meet a block.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Rows {
+    One,
+    Few,
+    /// Enough to repay widening it.
+    Many,
+}
+
+impl Rows {
+    pub const ALL: [Self; 3] = [Self::One, Self::Few, Self::Many];
+
+    #[inline]
+    pub fn of(count: usize) -> Self {
+        match count {
+            1 => Self::One,
+            ..=16 => Self::Few,
+            _ => Self::Many,
+        }
+    }
+}
+
+/// Which of an instruction set's families of kernels is used.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Method {
+    Bytes,
+    Small,
+    Wide,
+}
+
+/// How the blocks of one coding meet some rows.
+#[derive(Clone, Copy)]
+pub(super) struct Plan {
+    pub coding: Coding,
+    pub method: Method,
+    pub kernels: Heights,
+    /// Whether they read the codes where they lie.
+    pub is_direct: bool,
+    /// See [`Kernels::zero`].
+    pub zero: u8,
+    /// The byte for each code, four times over, if the coding has a table.
+    pub table: Vector,
+    /// Inputs in a whole group, and in a whole run.
+    pub group: usize,
+    pub run: usize,
+    /// Inputs for each pair of sub-offsets.
+    pub pair: usize,
+}
+
+impl Plan {
+    /// `is_cut` says that the control cuts each segment.
+    pub fn new(kernels: &Kernels, coding: Coding, grouping: Grouping, rows: Rows, is_cut: bool) -> Self {
+        let (largest, zero, group) = (largest(coding), kernels.zero(coding), grouping.width());
+        let can_widen = rows == Rows::Many && coding.sub_width.is_none() && !is_cut;
+        let (method, family) = match (largest, kernels.small, kernels.wide) {
+            (..64, Some(small), _) => (Method::Small, small),
+            (64.., _, Some(wide)) if can_widen => (Method::Wide, wide),
+            _ => (Method::Bytes, kernels.bytes),
+        };
+        // On AVX2 half a word sums half of a run's products: 16 of at most 16 x 127, or 8 of at most 32 x 127.
+        let run = match coding.sub_width {
+            _ if (17..64).contains(&largest) => SUB_BLOCK,
+            Some(width) => width,
+            None if is_cut => BLOCK,
+            None => group,
+        };
+        let pair = if coding.sub_width == Some(BLOCK) && group > BLOCK { 2 * BLOCK } else { BLOCK };
+        let table = match coding.levels {
+            Levels::Table(table) => Some(bytemuck::cast([table.map(|level| (level as u8).wrapping_add(zero)); 4])),
+            Levels::Minus(_) => None,
+        };
+        let shape = match (coding.sub_width, coding.has_offsets) {
+            (None, false) if run > BLOCK => shape::WHOLE,
+            (None, false) if group == BLOCK => shape::PLAIN,
+            (Some(_), _) if group > BLOCK => shape::NESTED,
+            _ => shape::ANY,
+        };
+        let find = |bits, table| {
+            let with = |shape| family.kernels.iter().find(|(key, _)| *key == (shape, run.min(BLOCK), bits, table));
+            with(shape).or(with(shape::ANY)).map(|&(_, kernels)| kernels)
+        };
+        let direct = find(coding.bits, table.is_some()).filter(|_| rows == Rows::One && !is_cut);
+        let kernels = direct.or(find(8, false)).expect("a family has kernels for all that its method takes");
+        Self {
+            coding,
+            method,
+            kernels,
+            is_direct: direct.is_some(),
+            zero,
+            table: table.unwrap_or_default(),
+            group,
+            run,
+            pair,
+        }
+    }
+}
