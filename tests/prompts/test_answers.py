@@ -56,6 +56,10 @@ MARKERS = re.findall(
 # They take the places of bytes that UTF-8 or these texts never have.
 SPARE_BYTES = [*range(14, 32), *range(1, 9)]
 END = 258
+OPENERS = {
+    **{token: token for token in ("<tool_call>", "[TOOL_CALLS]", "<|tool_call|>", "<|tool_call>", "<function_calls>")},
+    "<|tool|>": "<|tool_call|>",
+}
 END_OF_TURN = re.compile(r"<\|(im_end|eot_id|end_of_text|call)\|>|<\|tool_response>")
 
 STOP = {"type": "object", "properties": {"at": {"type": "string"}, "hours": {"type": "number"}}, "required": ["at"]}
@@ -170,11 +174,15 @@ def test_the_calls_that_a_template_writes_are_read_back(model):
     assert (record["message"]["content"], record["message"].get("reasoning_content")) == (None, reasoning)
 
 
-def test_a_required_call_comes_at_once_fits_its_schema_and_can_be_sent_back(model):
-    # Random weights must be nudged to end their strings, lists and reasoning.
+def nudged(model):
+    """Sampling under which random weights end their strings, lists and reasoning."""
     closers = ['"', "]", "}", ")", ",", "</parameter>", '<|"|>', "</think>", "[/THINK]", "<channel|>", "<|end|>"]
     bias = {model.ids[token]: 5 for token in closers} | {model.ids["Ġ"]: -5, model.ids["Ċ"]: -5, END: 3}
-    sampled = {"temperature": 1, "seed": 1, "n": 2, "max_tokens": 2000, "logit_bias": bias}
+    return {"temperature": 1, "seed": 1, "n": 2, "max_tokens": 2000, "logit_bias": bias}
+
+
+def test_a_required_call_comes_at_once_fits_its_schema_and_can_be_sent_back(model):
+    sampled = nudged(model)
     named = {"type": "function", "function": {"name": "plan"}}
     records = model.generate(sampled | {"tool_choice": named}, sampled | {"tool_choice": "required"})
     for record in records:
@@ -190,9 +198,23 @@ def test_a_required_call_comes_at_once_fits_its_schema_and_can_be_sent_back(mode
         {"role": "tool", "tool_call_id": call["id"], "content": f"Result {number}"}
         for number, call in enumerate(message["tool_calls"])
     ]
-    strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
-    [record] = model.generate({"messages": [QUESTION, message, *results], "tools": strict, "max_tokens": 4})
+    [record] = model.generate({"messages": [QUESTION, message, *results], "max_tokens": 4})
     prompt = model.spell(record["prompt_token_ids"])
     assert "Plans." in prompt
     assert all(result["content"] in prompt for result in results)
     assert message["tool_calls"][0]["function"]["name"] in prompt.partition("Plan it.")[2]
+
+
+def test_a_strict_call_fits_when_the_model_chooses_it_and_a_typed_output_is_the_content(model):
+    schema = {"type": "object", "properties": {"days": PLAN["properties"]["days"]}, "required": ["days"]}
+    strict = [{"type": "function", "function": {"name": "wait", "parameters": schema, "strict": True}}]
+    sampled = nudged(model) | {"n": 1, "tools": strict, "parallel_tool_calls": False}
+    # The token that begins a call, or for gpt-oss the first letter of its channel.
+    opener = model.ids[next((token for sign, token in OPENERS.items() if sign in model.template), "c")]
+    keen = sampled | {"logit_bias": sampled["logit_bias"] | {opener: 9}, "reasoning_effort": "none"}
+    chosen, typed = model.generate(keen, sampled | {"guided_json": {"enum": [7]}, "tool_choice": "none"})
+    assert typed.get("message", {"content": typed["text"]})["content"].strip() == "7"
+    # Llama's calls have no opener, so its random text is never one.
+    if "<|start_header_id|>" not in model.template:
+        [(name, arguments)] = calls_of(chosen)
+        jsonschema.validate({name: arguments}, {"properties": {"wait": schema}, "additionalProperties": False})

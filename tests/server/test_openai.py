@@ -185,8 +185,8 @@ def test_a_drawn_seed_is_reported_and_repeats_the_answer(client):
 
 def test_errors_become_the_clients_exceptions(client):
     with pytest.raises(openai.BadRequestError) as caught:
-        client.chat.completions.create(**CHAT, verbosity="low", stream=True)
-    assert (caught.value.param, caught.value.code) == ("verbosity", "unsupported_parameter")
+        client.chat.completions.create(**CHAT, web_search_options={}, stream=True)
+    assert (caught.value.param, caught.value.code) == ("web_search_options", "unsupported_parameter")
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
     with pytest.raises(openai.NotFoundError):
