@@ -1,7 +1,9 @@
 //! Cases of gated DeltaNet. Each runs several steps over one set of slots.
 
 use super::random::{Random, Values};
-use super::{Case, output, tensor};
+use super::{Case, FORMATS, output, tensor};
+use crate::numerics::Numerics;
+use crate::numerics::integer::Grouping;
 use crate::ops::{DeltaNet, DeltaNetLayout, DeltaNetShape, Format, Recurrence, Recurrences, Save, Shape};
 use crate::{Device, Result};
 
@@ -30,7 +32,7 @@ struct Setup {
     control: bool,
 }
 
-pub fn cases(formats: &[Format]) -> Vec<Case> {
+pub fn cases(numerics: Numerics) -> Vec<Case> {
     let layout = DeltaNetLayout::Stacked;
     let small = DeltaNetShape { key_heads: 2, value_heads: 4, key_dim: 16, value_dim: 16, taps: 4, layout };
     let published = DeltaNetShape { key_heads: 1, value_heads: 2, key_dim: 128, value_dim: 128, ..small };
@@ -52,7 +54,11 @@ pub fn cases(formats: &[Format]) -> Vec<Case> {
         Setup { values: Values::Special, ..mixed },
         Setup { shape: single, control: true, steps: &[&[(7, None, &[(7, 0)])], &[(2, Some(0), &[])]], ..short },
     ];
-    let in_formats = formats.iter().map(|&format| Setup { shape: odd, format, steps: &[&[(3, None, &[])]], ..short });
+    let quantised = Grouping::ALL.map(Format::Quantised).into_iter().filter(|_| numerics == Numerics::Int8);
+    // Its heads straddle the groups of a quantised output.
+    let shape = DeltaNetShape { value_dim: 51, ..odd };
+    let in_format = |format| Setup { shape, format, steps: &[&[(3, None, &[]), (2, None, &[])]], ..short };
+    let in_formats = FORMATS.into_iter().chain(quantised).map(in_format);
     let case = |setup: Setup| Case::new(OP, format!("{setup:?}"), move |device, random| setup.run(device, random));
     let quick = case(Setup { shape: single, ..short }).quick_if(true);
     setups.into_iter().chain(in_formats).map(case).chain([quick]).collect()

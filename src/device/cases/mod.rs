@@ -91,7 +91,7 @@ pub fn all(numerics: Numerics) -> Vec<Case> {
         .chain(sample::cases())
         .chain(dots)
         .chain(integer::cases(numerics))
-        .chain(delta_net::cases(&FORMATS))
+        .chain(delta_net::cases(numerics))
         .chain(arrays::cases(numerics))
         .chain(tensor_core::cases(numerics))
         .chain([replay::case()])
