@@ -8,7 +8,7 @@ use samebits::{Device, DeviceOptions, Isa, Numerics, Operand, Target};
 use crate::support::{TINY, digest, load_on, read_json, score, tiny, token_ids};
 
 /// The start of `samebits score`'s digest of each model's expected.json. A change here is a new profile version.
-const GOLDEN: [(&str, Numerics, &str); 32] = [
+const GOLDEN: [(&str, Numerics, &str); 23] = [
     ("llama", Numerics::Portable, "3a89cdf3fd9db017"),
     ("llama", Numerics::Hopper, "a36f3a6896c36386"),
     ("llama", Numerics::Ampere, "0204085a010d0364"),
@@ -31,15 +31,6 @@ const GOLDEN: [(&str, Numerics, &str); 32] = [
     ("qwen3_moe", Numerics::Portable, "538e8ea07a4f7a8d"),
     ("qwen3_moe", Numerics::Hopper, "8ea2c05b70578af1"),
     ("qwen3_moe", Numerics::Ampere, "c1cfd8a0f293288c"),
-    ("qwen3_5", Numerics::Portable, "1351c6fabfdf31b1"),
-    ("qwen3_5", Numerics::Hopper, "05d1047db8b4be74"),
-    ("qwen3_5", Numerics::Ampere, "bac7ca644bd9da9f"),
-    ("qwen3_5_moe", Numerics::Portable, "de9dd601bf8a3fad"),
-    ("qwen3_5_moe", Numerics::Hopper, "562965d33534b72a"),
-    ("qwen3_5_moe", Numerics::Ampere, "db6570a850107cf0"),
-    ("qwen3_next", Numerics::Portable, "f60ccdbbdeef50ec"),
-    ("qwen3_next", Numerics::Hopper, "d41cb33f0334b834"),
-    ("qwen3_next", Numerics::Ampere, "ce776c5e74a4cdaa"),
     ("gpt2", Numerics::Portable, "402393a5136ac7cf"),
 ];
 

@@ -16,7 +16,7 @@ use crate::support::{copy_of, load, load_on, open, patch, read_json, score, tiny
 const PROFILES: [Numerics; 4] = [Numerics::Portable, Numerics::Hopper, Numerics::Ampere, Numerics::Int8];
 
 /// The start of `samebits score`'s digest of each model's expected.json, in each of those.
-const GOLDEN: [(&str, [&str; 4]); 14] = [
+const GOLDEN: [(&str, [&str; 4]); 17] = [
     ("gemma2", ["e7f6da093ad240c2", "0fed7e276450c4a2", "ec2d0893ff8227e3", "e70c72c60289a6f4"]),
     ("gemma3", ["5b8ab7e4e54aad29", "fd07ac9522ac360e", "d66c81eb0b58e996", "d8d2f283e04674e4"]),
     ("gemma4", ["9d7fd17632e6793c", "7ce3391786d2d69a", "8fab83c5e4557f1d", "ff5a79d99207b7f4"]),
@@ -30,6 +30,9 @@ const GOLDEN: [(&str, [&str; 4]); 14] = [
     ("olmo2", ["1ca0f7a92ae00a02", "eb0a9591d418eb18", "a3adafbf0c1a5904", "17a7f0b2220598fb"]),
     ("olmo3", ["b5e103a2e7a2fbe5", "3036869b51e15fd2", "7a42c14dd6dd4c4d", "607de07f93bc5b68"]),
     ("phi3", ["94d2282b388326f1", "4984119b0f7f37c9", "acef0c2973788e0d", "0258966a59dbd3d3"]),
+    ("qwen3_5", ["1351c6fabfdf31b1", "05d1047db8b4be74", "bac7ca644bd9da9f", "8a82ce1012958107"]),
+    ("qwen3_5_moe", ["de9dd601bf8a3fad", "562965d33534b72a", "db6570a850107cf0", "740671bd0eb6dcb6"]),
+    ("qwen3_next", ["f60ccdbbdeef50ec", "d41cb33f0334b834", "ce776c5e74a4cdaa", "957362fbc34d9c28"]),
     ("smollm3", ["feab900e9e4109be", "3210a74f7ad04ec1", "bb126eb16ba146c6", "49102285e7433fe6"]),
 ];
 
@@ -64,7 +67,7 @@ fn each_is_accurate_with_f32_operands() {
 }
 
 /// A copy of a tiny model with the config of its text model changed.
-fn with_text_config(name: &str, changes: Value) -> TempDir {
+pub fn with_text_config(name: &str, changes: Value) -> TempDir {
     let Value::Object(mut text) = read_json(&tiny(name).join("config.json"))["text_config"].take() else {
         return with_config(name, changes);
     };
@@ -122,6 +125,9 @@ fn switching_off_any_option_misses_the_accuracy_bar() {
         ("phi3", json!({"sliding_window": null})),
         ("phi3", long(vec![1.0; 9], Value::Null)),
         ("phi3", long((0..9).map(|pair| 1.0 + f64::from(pair) / 3.0).collect(), 1.into())),
+        ("qwen3_5", json!({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}})),
+        ("qwen3_5_moe", json!({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25}})),
+        ("qwen3_next", json!({"norm_topk_prob": false})),
         ("smollm3", json!({"no_rope_layers": [1, 1]})),
     ];
     for (name, changes) in cases {
@@ -145,6 +151,8 @@ fn making_any_special_weight_neutral_misses_the_accuracy_bar() {
         ("gpt_oss_mxfp4", "sinks", |_| -100.0),
         ("gpt_oss_mxfp4", "down_proj_bias", zero),
         ("olmo2", "k_norm", one),
+        ("qwen3_5", "dt_bias", zero),
+        ("qwen3_5_moe", "shared_expert_gate", zero),
     ];
     for (name, part, change) in cases {
         assert_far_from_the_bar(name, &with_numbers(name, part, change), part);

@@ -11,20 +11,7 @@ use samebits::ops::{Outcome, PAGE, Pick, Readout, Sequence};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const TINY: [&str; 12] = [
-    "llama",
-    "llama3",
-    "mistral",
-    "ministral",
-    "qwen2",
-    "yarn",
-    "qwen3",
-    "qwen3_moe",
-    "gpt2",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "qwen3_next",
-];
+pub const TINY: [&str; 9] = ["llama", "llama3", "mistral", "ministral", "qwen2", "yarn", "qwen3", "qwen3_moe", "gpt2"];
 
 pub fn reference(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/reference").join(name)

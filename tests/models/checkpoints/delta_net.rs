@@ -2,23 +2,19 @@
 
 use safetensors::Dtype;
 use samebits::bf16;
-use serde_json::{Value, json};
-use tempfile::TempDir;
+use serde_json::json;
 
-use super::{assert_refused, bits, with_config, with_tensors};
-use crate::support::{copy_of, load, read_json, score, tiny, token_ids};
+use super::{assert_refused, bits, with_tensors};
+use crate::accuracy::error_and_bar;
+use crate::families::with_text_config;
+use crate::support::{copy_of, load, read_json, score, tiny};
 
-/// A copy of a multimodal model with changes to its `text_config`.
-fn with_text_config(name: &str, changes: Value) -> TempDir {
-    let mut text = read_json(&tiny(name).join("config.json"))["text_config"].take();
-    text.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    with_config(name, json!({"text_config": text}))
-}
+const FIXTURES: [&str; 3] = ["qwen3_5", "qwen3_5_moe", "qwen3_next"];
 
 /// So the accuracy bar would catch a state that was lost or spoilt some positions back.
 #[test]
 fn the_fixtures_remember_far_enough_for_the_state_to_matter() {
-    for name in ["qwen3_5", "qwen3_5_moe", "qwen3_next"] {
+    for name in FIXTURES {
         // With this lowest `A_log`, a head's state shrinks by a factor of e in about 25 positions.
         let forgetful = with_tensors(name, |stored| {
             for (_, (dtype, _, data)) in stored.iter_mut().filter(|(name, _)| name.ends_with("A_log")) {
@@ -29,14 +25,18 @@ fn the_fixtures_remember_far_enough_for_the_state_to_matter() {
                 (*dtype, *data) = (Dtype::F32, values.iter().flat_map(|x| x.max(-3.0).to_le_bytes()).collect());
             }
         });
-        let expected = tiny(name).join("expected.json");
-        let (reference, ids) = (read_json(&expected), token_ids(&expected));
-        let outcomes = score(&mut load(forgetful.path()).unwrap(), &ids, 512);
-        let exact = reference["logprobs"].as_array().unwrap().iter().map(|x| x.as_f64().unwrap());
-        let errors = outcomes.iter().zip(exact).map(|(outcome, exact)| (f64::from(outcome.logprob) - exact).abs());
-        let error = errors.sum::<f64>() / outcomes.len() as f64;
-        println!("{name}: mean error {error:.4}");
-        assert!(error > 5.0 * reference["transformers_bf16_mean_abs_error"].as_f64().unwrap(), "{name}: {error}");
+        let (error, bar, _) = error_and_bar(&mut load(forgetful.path()).unwrap(), &tiny(name).join("expected.json"));
+        assert!(error > 10.0 * bar, "{name}: the error is {error}, and the bar {bar}");
+    }
+}
+
+#[test]
+fn a_state_carried_over_chunks_of_any_size_gives_the_bits_of_one_prefill() {
+    let ids: Vec<u32> = (0..120).collect();
+    for name in FIXTURES {
+        let mut model = load(&tiny(name)).unwrap();
+        let [whole, chunks @ ..] = [120, 1, 7, 33].map(|chunk| score(&mut model, &ids, chunk));
+        assert!(chunks.iter().all(|outcomes| *outcomes == whole), "{name}");
     }
 }
 
