@@ -41,12 +41,21 @@ const Model& model_named(const std::string& wanted) {
     fault("CUDA_SIM_GPU must list some of %sor be none", known.c_str());
 }
 
+Schedule schedule_named(const std::string& name) {
+    if (name == "forward") return Schedule::Forward;
+    if (name == "reverse") return Schedule::Reverse;
+    if (name != "shuffled") fault("CUDA_SIM_SCHEDULE must list forward, reverse or shuffled");
+    return Schedule::Shuffled;
+}
+
 std::vector<Gpu> listed_gpus() {
-    const std::vector<std::string> names = list("CUDA_SIM_GPU", "h100"), sizes = list("CUDA_SIM_MEMORY_MIB", "8192");
+    const std::vector<std::string> names = list("CUDA_SIM_GPU", "h100");
     std::vector<Gpu> listed;
     for (size_t i = 0; i < names.size() && names != std::vector<std::string>{"none"}; ++i) {
-        const double mebibytes = std::strtod(sizes[std::min(i, sizes.size() - 1)].c_str(), nullptr);
-        listed.push_back({model_named(names[i]), static_cast<int>(i), static_cast<size_t>(mebibytes * (1 << 20))});
+        const auto own = [&](const std::vector<std::string>& items) { return items[std::min(i, items.size() - 1)]; };
+        const size_t bytes = std::strtod(own(list("CUDA_SIM_MEMORY_MIB", "8192")).c_str(), nullptr) * (1 << 20);
+        listed.push_back({model_named(names[i]), static_cast<int>(i),
+                          schedule_named(own(list("CUDA_SIM_SCHEDULE", "forward"))), bytes});
     }
     return listed;
 }

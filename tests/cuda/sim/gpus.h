@@ -24,6 +24,9 @@ struct Model {
     TensorCore tensor_core;
 };
 
+// The order of blocks, warps and lanes.
+enum class Schedule { Forward, Reverse, Shuffled };
+
 // Each allocation's size, by its start.
 using Allocations = std::map<const char*, size_t>;
 
@@ -31,6 +34,7 @@ using Allocations = std::map<const char*, size_t>;
 struct Gpu {
     const Model& model;
     int ordinal;
+    Schedule schedule;
     size_t total_memory, used_memory = 0;
     Allocations memory = {};
 };

@@ -6,13 +6,15 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <map>
+#include <vector>
 
 #include "threads.h"
 
 namespace sim {
 namespace {
 
-constexpr size_t PAGE = 4096, GUARD = 16 * PAGE, NAN_FILE_BYTES = 4 << 20;
+constexpr size_t PAGE = 4096, GUARD = 16 * PAGE, NAN_FILE_BYTES = 4 << 20, MOST_SPARE_BYTES = 1 << 20;
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -30,18 +32,38 @@ int nan_file() {
     return file;
 }
 
+// Small allocations that have been freed. They are out of reach, but keep their pages, because the host takes longer to
+// give out fresh ones than most kernels take to run.
+std::vector<char*>& spare_pages(size_t bytes) {
+    static auto& spare = *new std::map<size_t, std::vector<char*>>;
+    return spare[bytes];
+}
+
 }  // namespace
 
 char* allocate(size_t bytes) {
     const size_t pages = round_up(bytes, PAGE);
-    char* first_page = map(nullptr, pages + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS) + GUARD;
-    map(first_page, pages, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
+    char* first_page;
+    if (std::vector<char*>& spare = spare_pages(pages); !spare.empty()) {
+        first_page = spare.back();
+        spare.pop_back();
+    } else {
+        first_page = map(nullptr, pages + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS) + GUARD;
+    }
+    set_reachable(first_page, pages, true);
     fill(first_page, NAN_BYTE, pages);
     return first_page + pages - round_up(bytes, 16);
 }
 
 void release(char* start, size_t bytes) {
-    munmap(start - reinterpret_cast<uintptr_t>(start) % PAGE - GUARD, round_up(bytes, PAGE) + 2 * GUARD);
+    const size_t pages = round_up(bytes, PAGE);
+    char* first_page = start - reinterpret_cast<uintptr_t>(start) % PAGE;
+    if (pages <= MOST_SPARE_BYTES) {
+        set_reachable(first_page, pages, false);
+        spare_pages(pages).push_back(first_page);
+    } else {
+        munmap(first_page - GUARD, pages + 2 * GUARD);
+    }
 }
 
 void set_reachable(const char* start, size_t bytes, bool is_reachable) {

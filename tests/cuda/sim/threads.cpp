@@ -22,6 +22,7 @@
 #include <vector>
 
 #include "cluster.h"
+#include "gpus.h"
 #include "memory.h"
 
 // Saves the registers that a call must preserve, and resumes the fiber whose stack is `to`.
@@ -94,16 +95,10 @@ uint32_t cluster_threads() { return blocks_in_cluster * launch->threads; }
 
 // Puts 0 to count - 1 in the order in which they are to run, the first last.
 void arrange(uint32_t* numbers, uint32_t count) {
-    static const std::string_view schedule = setting("CUDA_SIM_SCHEDULE", "forward");
     static std::minstd_rand random;
     std::iota(numbers, numbers + count, 0);
-    if (schedule == "forward") {
-        std::reverse(numbers, numbers + count);
-    } else if (schedule == "shuffled") {
-        std::shuffle(numbers, numbers + count, random);
-    } else if (schedule != "reverse") {
-        fault("CUDA_SIM_SCHEDULE must be forward, reverse or shuffled");
-    }
+    if (running_gpu().schedule == Schedule::Forward) std::reverse(numbers, numbers + count);
+    if (running_gpu().schedule == Schedule::Shuffled) std::shuffle(numbers, numbers + count, random);
 }
 
 void arrange_threads() {

@@ -4,18 +4,17 @@ use samebits::ops::BlockType;
 
 use super::faults::{Fault, Planted, are_caught, divergence, fault};
 use super::kernels::launched;
+use super::wgmma::INTEGERS;
 use super::{simulated, trace, traced};
 use crate::{exits, refuses, samebits, text};
 
 const DOCTOR: &str = "doctor --device cuda --numerics int8";
-const WGMMA: &str = "wgmma-rotated,wgmma-blocks";
 
-/// `kernels` and `cards` run the H100 and the RTX 4090.
 #[test]
 #[ignore = "uses the simulator"]
-fn every_card_equals_the_reference_with_the_tiles_that_fit_it() {
-    for (gpu, roomy) in [("a100", true), ("b200", true), ("rtx5090", false)] {
-        let mut doctor = simulated(&format!("{DOCTOR} --op ptx,matmul,experts"));
+fn each_card_takes_the_tiles_that_fit_it() {
+    for (gpu, roomy) in [("a100", true), ("rtx5090", false)] {
+        let mut doctor = simulated(&format!("{DOCTOR} --quick --op matmul"));
         let launched = launched(&trace(doctor.env("CUDA_SIM_GPU", gpu)));
         assert_eq!(launched.contains("matmul_imma_rotated_128x128"), roomy, "{gpu}");
         assert!(["matmul_imma_rotated_64x128", "matmul_imma_blocks_64x64"].iter().all(|&name| launched.contains(name)));
@@ -70,6 +69,6 @@ fn a_wgmma_matmul_that_misses_a_wait_a_fence_or_a_byte_is_caught() {
         fault("wait_products<0>();", "if (!$) wait_products<0>();", "wgmma"),
         fault("(cursor.full(), bytes)", "(cursor.full(), bytes + 16 * $)", "deadlock"),
     ];
-    let faults = faults.map(|fault| Fault { candidates: WGMMA, ..fault });
+    let faults = faults.map(|fault| Fault { candidates: INTEGERS, ..fault });
     are_caught("matmul_integer_wgmma.cu", &format!("{DOCTOR} --op matmul"), &faults);
 }

@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use super::kernels::{EVERY_SCHEDULE, all_equal_the_reference};
 use super::{simulated, trace, traced};
 use crate::{exits, refuses, samebits, text};
 
@@ -69,6 +70,7 @@ fn whole_jobs_with_the_candidates_give_the_cpu_s_receipts() {
     for (model, candidates) in [
         ("llama --n 6", "early-launch,run-ahead,warm-cache,staged-inputs"),
         ("qwen3_moe --numerics hopper", "early-launch,run-ahead,warm-cache"),
+        ("qwen3_moe --numerics int8", "early-launch,run-ahead"),
         ("gpt2", "early-launch,run-ahead"),
     ] {
         let generate = format!("{GENERATE}/{model} --max-tokens 8 --device");
@@ -83,11 +85,9 @@ fn whole_jobs_with_the_candidates_give_the_cpu_s_receipts() {
 #[test]
 #[ignore = "uses the simulator"]
 fn the_candidates_kernels_equal_the_reference_under_every_schedule() {
-    for schedule in ["forward", "reverse", "shuffled"] {
-        let doctor = "doctor --device cuda --numerics portable --op matmul,experts,replay";
-        let trace = trace(with("staged-inputs,warm-cache", doctor).env("CUDA_SIM_SCHEDULE", schedule));
-        assert!(CANDIDATE_KERNELS.iter().all(|kernel| trace.contains(&format!("launch {kernel}\n"))));
-    }
+    let mut doctor = with("staged-inputs,warm-cache", "doctor --numerics portable --op matmul,experts,replay");
+    let launched = all_equal_the_reference(&mut doctor, &EVERY_SCHEDULE);
+    assert!(CANDIDATE_KERNELS.iter().all(|&kernel| launched.contains(kernel)));
 }
 
 /// `bench` fails unless the batch's last row has the bits that it has alone, where its spans are merged.

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use super::faults::{Fault, are_caught, divergence};
-use super::kernels::{kernels_in_the_sources, launched};
-use super::{simulated, trace};
+use super::kernels::{EVERY_SCHEDULE, all_equal_the_reference, kernels_in_the_sources};
+use super::simulated;
 use crate::{json, refuses};
 
 const CANDIDATES: &str = "SAMEBITS_CUDA_CANDIDATES";
@@ -13,6 +13,7 @@ const DOCTOR: &str = "doctor --device cuda --numerics hopper";
 /// Clusters take the place of the other large tiles, so they run apart.
 const ALONE: &str = "wgmma-128x256,wgmma-few-rows,wgmma-experts,wgmma-attention";
 const CLUSTERS: &str = "wgmma-256x128,wgmma-256x256";
+pub const INTEGERS: &str = "wgmma-rotated,wgmma-blocks";
 
 fn doctor(candidates: &str, flags: &str) -> Command {
     let mut command = simulated(&format!("{DOCTOR} {flags}"));
@@ -25,35 +26,24 @@ fn wgmma_kernels(names: BTreeSet<String>) -> BTreeSet<String> {
 }
 
 /// The small cases reach every kernel. Those that go round a ring many times are slow, so one schedule runs them.
-fn every_wgmma_kernel_equals_the_reference(schedule: &str) {
-    let quick = if schedule == "shuffled" { "" } else { "--quick" };
-    let runs = [
-        (ALONE, "--op ptx,tensor_core,experts".into()),
-        (ALONE, format!("{quick} --op matmul,attend")),
-        (CLUSTERS, format!("{quick} --op matmul")),
-    ];
-    let traces = runs.map(|(candidates, flags)| trace(doctor(candidates, &flags).env("CUDA_SIM_SCHEDULE", schedule)));
-    let mut integers = simulated(&format!("doctor --device cuda --numerics int8 {quick} --op matmul,experts"));
-    let integers = trace(integers.envs([(CANDIDATES, "wgmma-rotated,wgmma-blocks"), ("CUDA_SIM_SCHEDULE", schedule)]));
-    assert_eq!(wgmma_kernels(launched(&(traces.concat() + &integers))), wgmma_kernels(kernels_in_the_sources()));
-}
-
 #[test]
 #[ignore = "uses the simulator"]
-fn every_wgmma_kernel_equals_the_reference_with_threads_in_order() {
-    every_wgmma_kernel_equals_the_reference("forward");
-}
-
-#[test]
-#[ignore = "uses the simulator"]
-fn every_wgmma_kernel_equals_the_reference_with_threads_reversed() {
-    every_wgmma_kernel_equals_the_reference("reverse");
-}
-
-#[test]
-#[ignore = "uses the simulator"]
-fn every_wgmma_kernel_equals_the_reference_with_threads_shuffled() {
-    every_wgmma_kernel_equals_the_reference("shuffled");
+fn every_wgmma_kernel_equals_the_reference_under_every_schedule() {
+    let [forward, reverse, shuffled] = EVERY_SCHEDULE;
+    let mut reached = BTreeSet::new();
+    for (candidates, flags, gpus) in [
+        (ALONE, "hopper --op ptx,tensor_core,experts", &EVERY_SCHEDULE[..]),
+        (ALONE, "hopper --op matmul,attend --quick", &[forward, reverse]),
+        (ALONE, "hopper --op matmul,attend", &[shuffled]),
+        (CLUSTERS, "hopper --op matmul --quick", &[forward, reverse]),
+        (CLUSTERS, "hopper --op matmul", &[shuffled]),
+        (INTEGERS, "int8 --op matmul,experts", &EVERY_SCHEDULE),
+    ] {
+        let mut doctor = simulated(&format!("doctor --numerics {flags}"));
+        let launched = all_equal_the_reference(doctor.env(CANDIDATES, candidates), gpus);
+        reached.extend(launched.into_iter().filter(|_| gpus.contains(&forward)));
+    }
+    assert_eq!(wgmma_kernels(reached), wgmma_kernels(kernels_in_the_sources()));
 }
 
 #[test]
