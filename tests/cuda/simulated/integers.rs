@@ -26,7 +26,8 @@ fn each_card_takes_the_tiles_that_fit_it() {
 fn a_model_in_each_type_of_block_has_the_cpu_s_receipt() {
     let cards = ["h100", "a100", "ada", "b200", "rtx5090"].into_iter().cycle();
     for (kind, gpu) in BlockType::ALL.map(BlockType::name).into_iter().chain(["Q4_K_M"]).zip(cards) {
-        let generate = format!("generate --model random:tiny:{kind} --numerics int8 --raw --prompt abcdefghijklmnopq");
+        let generate =
+            format!("generate --model random:tiny-256:{kind} --numerics int8 --raw --prompt abcdefghijklmnopq");
         let generate = format!("{generate} --max-tokens 3 --ignore-eos --seed 0 --json --device");
         let (receipt, trace) = traced(simulated(&generate).arg("cuda").env("CUDA_SIM_GPU", gpu));
         assert_eq!(receipt, text(&exits(samebits(&generate).arg("cpu"), 0).stdout), "{kind} on {gpu}");
