@@ -202,7 +202,13 @@ pub fn cases(numerics: Numerics) -> Vec<Case> {
     }
     // A GPU keeps a few runs of outputs at their own widths, and has tiles for many rows.
     let runs = [(&[q4_k, q6_k, q6_k, q4_k][..], 3, 520), (&[q5_0, q8_0], 20, 256), (&[q5_0, q8_0].repeat(5), 2, 1280)];
-    let tiles = [(&[Kind::Bf16][..], 40, 60), (&[Kind::Bf16], 40, 120), (&[Kind::Bf16], 100, 120), (&[q4_k], 40, 60)];
+    let tiles = [
+        (&[Kind::Bf16][..], 40, 60),
+        (&[Kind::Bf16], 40, 120),
+        (&[Kind::Bf16], 100, 120),
+        (&[q4_k], 20, 30),
+        (&[q4_k], 40, 60),
+    ];
     for (kinds, rows, outputs) in runs.into_iter().chain(tiles) {
         let layer = Layer::new(kinds, outputs, 32);
         cases.push(matmul(rows, layer.clone(), Epilogue::Store, Format::Plain, false).quick_if(kinds.len() == 1));
