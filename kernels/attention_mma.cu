@@ -5,6 +5,13 @@
 
 #include "scores.cuh"
 
+// A prefill with heads of 128 takes every register, and on Blackwell a few more.
+#if __CUDA_ARCH__ >= 1000
+constexpr u32 PARKED_IN_PREFILL = 4;
+#else
+constexpr u32 PARKED_IN_PREFILL = 0;
+#endif
+
 template <u32 HEAD, u32 QUERIES, u32 STAGES, u32 WIDTH = HEAD>
 struct TensorAttention : WarpShares<HEAD, QUERIES, WIDTH> {
     using Shares = WarpShares<HEAD, QUERIES, WIDTH>;
@@ -14,6 +21,7 @@ struct TensorAttention : WarpShares<HEAD, QUERIES, WIDTH> {
     using Tiles = Ring<FloatPages<Bf16, WIDTH>, STAGES>;
     using Stage = typename Tiles::Stage;
     static constexpr u32 IN_FLIGHT = Tiles::IN_FLIGHT;
+    static constexpr u32 PARKED = QUERIES == 64 && HEAD == 128 ? PARKED_IN_PREFILL : 0;
     struct Shared {
         union {
             Stage stages[STAGES];
@@ -21,6 +29,7 @@ struct TensorAttention : WarpShares<HEAD, QUERIES, WIDTH> {
         };
         uint4 queries[SLABS][QUERIES][Tiles::CHUNKS];
         Running softmaxes[QUERIES];
+        float parked[PARKED > 0 ? 4 * PARKED : 1][ATTENTION_THREADS];
     };
     using Place = Swizzled<Tiles::CHUNKS>;
 
@@ -95,7 +104,7 @@ struct TensorAttention : WarpShares<HEAD, QUERIES, WIDTH> {
         if (work.end > 0) load_queries(work, shared);
         Tiles ring(work, shared.stages, IS_GENERAL ? (args.head_dim + WIDTH - 1) / WIDTH : 1);
         const u32 positions[2] = {work.position(query(0)), work.position(query(1))};
-        Shares::template attend<FloatWriter>(
+        Shares::template attend<FloatWriter, PARKED>(
             work, shared, [&](Partial& span, u32 tile) { add_tile(span, ring, positions, tile, shared); });
     }
 };
