@@ -196,5 +196,9 @@ fn the_dot_product_of_floats_and_of_each_type_of_block_is_pinned() {
     let floats = digest(Storage::Int8, Elements::F32(&Random::named("w").normal(8 * 730)), 730);
     let of_blocks =
         BlockType::ALL.map(|kind| digest(Storage::Blocks(kind), Elements::Blocks(kind, &blocks(kind, outputs).0), 768));
-    assert_eq!(format!("{floats} {}", of_blocks.join(" ")), "PINNED");
+    assert_eq!(floats, "11d5c554");
+    assert_eq!(
+        of_blocks.join(" "),
+        "1997858b de51a6fa f6ec5eb5 6bd5c26d ed6d2e07 23478f2a fef3de66 83461ca4 f54ddde3 7a2826f5 5ced503d 5b755207 cd71b0bc"
+    );
 }

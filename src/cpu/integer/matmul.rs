@@ -195,8 +195,6 @@ impl Packed {
         let [scratch, values] = memory;
         let (panel, column, lane) = (&self.panels[row / PANEL], row % PANEL / WIDTH * WIDTH, row % WIDTH);
         let (mut words, expanded) = (self.words_of(panel), Expanded::in_scratch(scratch));
-        // With these there is a scale and a pair of sub-offsets for each 32, and the sub-scales are plain i32.
-        let kernels = Kernels { small: None, ..*kernels };
         for ((_, len), values) in segments(self.len).zip(values.chunks_mut(SEGMENT)) {
             for strip in &self.strips[panel.strips.clone()] {
                 let coding = self.codings[strip.coding];
@@ -204,17 +202,18 @@ impl Packed {
                 if strip.column != column || strip.lanes >> lane & 1 == 0 {
                     continue;
                 }
-                let plan = Plan::new(&kernels, coding, Grouping::By32, Rows::Few, false);
+                // With this there is a scale and a pair of sub-offsets for each 32.
+                let plan = Plan::new(kernels, coding, Grouping::By32, Rows::Few, false);
                 let steps = expand(simd, &plan, (block, len), expanded, &mut Ahead(block.as_ptr().cast()));
                 for (step, values) in values[..len].chunks_mut(STEP).enumerate() {
                     let (block, half) = (step * STEP / BLOCK, step * STEP / SUB_BLOCK % 2);
                     let [scale, offset_scale] = expanded.scales[block].map(|scales| f32::from_bits(scales[lane]));
-                    let sub_scale = coding.sub_width.map_or(1, |width| expanded.sub_scales[step * STEP / width][lane]);
+                    let sub_scale = coding.sub_width.map_or(1, |_| expanded.sub_scales[step * STEP / plan.run][lane]);
                     let sub_offset = (expanded.sub_offsets[block][lane] >> (16 * half)) as u16;
                     // SAFETY: the step is in the block.
                     let bytes = unsafe { *steps.add(step * WIDTH + lane) }.to_le_bytes();
                     for (value, byte) in values.iter_mut().zip(bytes) {
-                        *value = scale * sub_scale as i32 as f32 * f32::from(byte.wrapping_sub(plan.zero) as i8);
+                        *value = scale * f32::from(sub_scale as i16) * f32::from(byte.wrapping_sub(plan.zero) as i8);
                         if coding.has_offsets {
                             *value += offset_scale * f32::from(sub_offset);
                         }
