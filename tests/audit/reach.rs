@@ -1,8 +1,6 @@
 //! What an audit reaches beside its one request: long contexts, and the user's own prompts.
 
 use samebits::audit::{Audit, Verdict};
-use samebits::checkpoint::Checkpoint;
-use samebits::engine::Engine;
 use samebits::model::{Control, Op};
 use samebits::receipt::{Job, Settings};
 use samebits::text::Prompt;
@@ -11,7 +9,7 @@ use crate::{job, run, short, tiny};
 
 #[test]
 fn a_fault_in_the_merging_of_spans_is_caught_by_the_long_request_alone() {
-    let mut engine = Engine::load(&Checkpoint::open("random:tiny").unwrap(), samebits::Device::cpu().unwrap()).unwrap();
+    let mut engine = tiny("qwen2");
     let sound = run(short(&engine, 100), &mut engine);
     let long = sound.findings.long_context.clone().unwrap();
     assert_eq!((sound.verdict, sound.findings.runs, long.diverged_runs), (Verdict::Identical, 100, 0));

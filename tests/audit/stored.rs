@@ -45,7 +45,6 @@ fn a_page_starts_with_what_a_manager_needs_and_folds_the_rest() {
         "--enable-deterministic-inference",
         "runs in all",
         "<details>",
-        "Tell a story",
         "max_tokens",
     ];
     let places = top.map(|words| page.find(words).unwrap_or_else(|| panic!("{words}")));

@@ -9,7 +9,8 @@ use crate::text::Prompt;
 const LEAST_RUNS: usize = 100;
 /// Three spans, since two merge alike in either order.
 const PROMPT_TOKENS: usize = 2 * SPAN + 6;
-pub(super) const OUTPUT_TOKENS: usize = 12;
+/// Rounding to bf16 hides most of what another order of merging changes, so many steps are needed to show it.
+pub(super) const OUTPUT_TOKENS: usize = 128;
 
 /// The request for an audit of `runs` runs, in sequences of up to `context` tokens; or why there is none.
 pub(super) fn job(runs: usize, context: usize, vocabulary: usize) -> Result<Job, String> {

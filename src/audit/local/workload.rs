@@ -42,7 +42,7 @@ const CYCLE: [&[Variation]; 4] = [
 ];
 
 /// The runs and the variations of the long request's waves. A run that shares its prompt through the cache costs little.
-const LONG: [(usize, &[Variation]); 2] = [(1, &[Arrival, Chunks, Preemption, Threads]), (24, &[Cache])];
+const LONG: [(usize, &[Variation]); 2] = [(1, &[Arrival, Chunks, Preemption, Threads]), (18, &[Cache])];
 
 /// The steps of a wave that run on other numbers of threads. They are few, since one thread is slow.
 const THREADED_STEPS: usize = 9;
