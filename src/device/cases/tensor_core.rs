@@ -16,6 +16,10 @@ const INSTRUCTION: usize = 16;
 const ALMOST_TWO: f32 = 1.992_187_5;
 
 pub fn cases(numerics: Numerics) -> Vec<Case> {
+    // Integer sums are exact, so they have no edges.
+    if numerics == Numerics::Int8 {
+        return Vec::new();
+    }
     let power = |exponent: i32| f32::from_bits(((exponent + 127) as u32) << 23);
     let families: [(&str, Vec<f32>); 6] = [
         ("zeros", vec![0.0, -0.0, 1.0, -1.0, power(60), power(-40)]),
