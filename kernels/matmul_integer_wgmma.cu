@@ -126,7 +126,8 @@ struct WgmmaIntegers : Kernel {
 #pragma unroll 1
         for (u32 index = 0; index < BANDS * PATCHES; ++index) {
             const u32 panel = first_panel + index / PATCHES * WARPS + warp_id() % WARPS;
-            const Tile own = tile.part(index % PATCHES * PATCH_ROWS, PATCH_ROWS, panel, 1);
+            // If nvcc knows that there is one panel, it splits each of the epilogue's 16-byte stores in four.
+            const Tile own = tile.part(index % PATCHES * PATCH_ROWS, PATCH_ROWS, panel, uniform(1));
             if (own.rows == 0 || own.panels == 0) continue;
 #pragma unroll
             for (u32 known = 0; known < BANDS * PATCHES; ++known) {
