@@ -171,10 +171,10 @@ def request_lines(
     prompts: Prompt | Iterable[Prompt],
     params: SamplingParams | Sequence[SamplingParams] | None,
     keep_going: bool,
-    chat: Mapping[str, Any],
+    chat: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Each prompt with its parameters and those in `chat`, as a line of a file of prompts."""
-    shared = to_json({name: value for name, value in chat.items() if value is not None})[1:-1]
+    shared = to_json({name: value for name, value in (chat or {}).items() if value is not None})[1:-1]
 
     def line(prompt: object, params: SamplingParams) -> str:
         if not keep_going:
