@@ -93,7 +93,12 @@ fn every_bf16_family_is_accurate_and_has_its_ampere_digest_on_every_vector_instr
 #[test]
 fn every_family_is_accurate_in_int8_and_has_one_digest_on_every_instruction_set() {
     // One each of bf16, f16 and f32 weights, and a mixture.
-    let pinned = [("llama", "PIN"), ("qwen2", "PIN"), ("gpt2", "PIN"), ("qwen3_moe", "PIN")];
+    let pinned = [
+        ("llama", "49bbe4f6da60da04"),
+        ("qwen2", "093aa00f97efe707"),
+        ("gpt2", "266aa1de0c44f00f"),
+        ("qwen3_moe", "86ea2a75ca2aac6f"),
+    ];
     for name in TINY {
         let golden = pinned.iter().find(|(pinned, _)| *pinned == name).map(|(_, golden)| golden.to_string());
         let isas = Isa::available().into_iter().filter(|&isa| isa != Isa::Scalar || golden.is_some());
@@ -101,7 +106,8 @@ fn every_family_is_accurate_in_int8_and_has_one_digest_on_every_instruction_set(
             accurate_digest(load_on(&tiny(name), cpu(isa, Numerics::Int8)).unwrap(), &tiny(name).join("expected.json"))
         };
         let digests: Vec<String> = isas.map(on).collect();
-        println!("DIGEST {name} {digests:?}");
+        let expected = golden.as_ref().unwrap_or(&digests[0]);
+        assert!(digests.iter().all(|digest| digest == expected), "{name}: {digests:?}");
     }
 }
 
