@@ -84,12 +84,14 @@ type Halves = [__m256i; 2];
 
 #[cfg_attr(optimised, inline(always))]
 fn halves(words: Words) -> Halves {
-    bytemuck::cast(words.to_array())
+    // SAFETY: any 64 bytes are valid as either. In a dev build, bytemuck's cast would go through the stack.
+    unsafe { transmute::<Vector, Halves>(words.to_array()) }
 }
 
 #[cfg_attr(optimised, inline(always))]
 fn joined(simd: Avx2, halves: Halves) -> Words {
-    u32x16::load_array(simd, bytemuck::cast(halves))
+    // SAFETY: as above.
+    u32x16::load_array(simd, unsafe { transmute::<Halves, Vector>(halves) })
 }
 
 // The three steps of AVX2 use every register, so they are in assembly: even with pinned sums, the compiler spills. Each
