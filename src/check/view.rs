@@ -33,6 +33,8 @@ pub(super) fn diff(old: &str, new: &str) -> Option<String> {
     let start = old[..shared].char_indices().nth_back(CONTEXT).map_or(0, |(start, _)| start).max(line_start);
     let ellipsis = if start > 0 { "..." } else { "" };
     let [old, new] = [old, new].map(|text| format!("{ellipsis}{}", shortened(&text[start..], MOST_COMPARED)));
+    // A line end is shown only if nothing else differs.
+    let line_end = if old.lines().eq(new.lines()) { "\\n" } else { "" };
     let (mut lines, mut removed, mut added) = (Vec::new(), 0, 0);
     for change in TextDiff::from_lines(&old, &new).iter_all_changes() {
         let count = match change.tag() {
@@ -42,7 +44,7 @@ pub(super) fn diff(old: &str, new: &str) -> Option<String> {
         };
         *count += 1;
         if *count <= MOST_LINES {
-            lines.push(format!("{} {}", change.tag(), shortened(&change.value().replace('\n', "\\n"), LINE)));
+            lines.push(format!("{} {}", change.tag(), shortened(&change.value().replace('\n', line_end), LINE)));
         }
     }
     if let left_out @ 1.. = removed + added - lines.len() {
@@ -144,8 +146,13 @@ fn side_by_side(old: &str, new: &str) -> Block {
     let [old, new] = [old, new].map(|text| shortened(text, MOST_COMPARED));
     let words = TextDiff::from_words(&old, &new);
     let quote = |caption: &str, absent: ChangeTag| {
-        let own = words.iter_all_changes().filter(|change| change.tag() != absent);
-        Quote::new(caption, own.map(|change| (change.value().into(), change.tag() != ChangeTag::Equal)))
+        let (own, mut is_marked) = (words.iter_all_changes().filter(|change| change.tag() != absent), false);
+        let pieces = own.map(|change| {
+            // A space goes with the word before it.
+            is_marked = change.tag() != ChangeTag::Equal || (is_marked && change.value().trim().is_empty());
+            (change.value().into(), is_marked)
+        });
+        Quote::new(caption, pieces)
     };
     Block::Quotes(vec![quote("Before", ChangeTag::Insert), quote("Now", ChangeTag::Delete)])
 }
@@ -168,11 +175,13 @@ impl Report {
     /// The counts, in a sentence.
     pub fn summary(&self) -> String {
         let (cases, changes) = (counted(self.case_count(), "case"), self.change_count());
-        let causes = self.causes.iter().map(|(cause, &count)| format!("{} {}", grouped(count), cause.name()));
+        let causes = self.causes.iter().map(|(cause, &count)| format!("{} {}", cause.name(), grouped(count)));
         let mut summary = match (changes, self.error_count()) {
             (0, 0) => format!("Nothing changed in {cases}."),
             (0, _) => format!("{} of {cases} did not change.", grouped(self.unchanged_count())),
-            _ => format!("{} of {cases} changed: {}.", grouped(changes), causes.collect::<Vec<_>>().join(", ")),
+            _ => {
+                format!("{} of {cases} changed. By cause: {}.", grouped(changes), causes.collect::<Vec<_>>().join(", "))
+            }
         };
         if self.varying > 0 {
             summary += &format!(" In {} of them the server varies from run to run.", grouped(self.varying));

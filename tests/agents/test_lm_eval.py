@@ -26,4 +26,6 @@ def test_the_harness_gets_the_log_probabilities_that_score_gives(server, tmp_pat
     context, continuation = samples[0]["arguments"]["gen_args_0"].values()
     texts = "\n".join(json.dumps({"text": text}) for text in (context, context + continuation))
     before, after = (json.loads(line) for line in server.run("score", "--texts", "-", stdin=texts).stdout.splitlines())
-    assert float(samples[0]["resps"][0][0][0]) == pytest.approx(after["total_logprob"] - before["total_logprob"], rel=1e-5)
+    assert float(samples[0]["resps"][0][0][0]) == pytest.approx(
+        after["total_logprob"] - before["total_logprob"], rel=1e-5
+    )

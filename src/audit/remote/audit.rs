@@ -140,7 +140,13 @@ impl RemoteAudit {
                 }
             }
         }
-        Ok(Ending::Report(recorder.into_report(monitor.progress.total).into()))
+        let mut report = recorder.into_report(monitor.progress.total);
+        for untested in &mut report.findings.not_tested {
+            if !prompts.is_empty() && workload::FILLER_FACTORS.iter().any(|factor| factor.name == untested.factor) {
+                untested.reason = "only an audit without --prompts varies it".into();
+            }
+        }
+        Ok(Ending::Report(report.into()))
     }
 }
 

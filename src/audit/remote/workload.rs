@@ -27,6 +27,9 @@ const BASELINE: Factor = factor("baseline", "", "");
 pub(super) const FACTORS: [Factor; 8] =
     [REPETITION, WARM, CONCURRENCY, NEIGHBOURS, LENGTH, LOADED_LENGTH, SEED, LOADED_SEED];
 
+/// The factors that take requests of the audit's own making.
+pub(super) const FILLER_FACTORS: [Factor; 4] = [LENGTH, LOADED_LENGTH, SEED, LOADED_SEED];
+
 /// Prompt lengths in tokens, on both sides of the sizes at which engines often change kernels or cut a prefill.
 const LENGTHS: [usize; 4] = [56, 80, 480, 560];
 

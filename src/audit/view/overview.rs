@@ -62,12 +62,13 @@ impl Report {
             ),
             ref several => counted(several.len(), "prompt"),
         };
+        let own: usize = self.findings.own_requests().map(AuditedRequest::runs).sum();
+        let others = match self.findings.runs.saturating_sub(own) {
+            0 => String::new(),
+            runs => format!(", and the audit's own requests in {} more", grouped(runs)),
+        };
         let load = counted(self.findings.largest_batch(), "request");
-        format!(
-            "{}: {what}, in {}, with up to {load} at once",
-            self.setup.describe(),
-            counted(self.findings.runs, "run")
-        )
+        format!("{}: {what}, in {}{others}, with up to {load} at once", self.setup.describe(), counted(own, "run"))
     }
 
     /// The request whose answers make the best example of a difference.
