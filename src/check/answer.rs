@@ -21,7 +21,11 @@ pub(super) struct ServerAnswer {
     pub prompt: Prompt,
     /// The settings that were sent, and the `sample`.
     pub sampling: Map<String, Value>,
+    /// Any reasoning, the content and any calls.
     pub text: String,
+    /// The bytes of it that are a chat's content.
+    pub content_bytes: usize,
+    pub finish_reason: Option<String>,
     /// Both are empty if the server gave no log-probabilities.
     pub tokens: Vec<String>,
     pub logprobs: Vec<f64>,
@@ -59,6 +63,15 @@ impl Answer {
     pub fn seed(&self) -> Option<u64> {
         let seed = self.settings.get("seed")?;
         seed.as_u64().or_else(|| seed.as_str()?.parse().ok())
+    }
+
+    /// Whether both have the same prompt. A template writes a tool's keys in their order, so that counts too.
+    pub fn has_prompt_of(&self, other: &Self) -> bool {
+        let tools = |answer: &Self| match &answer.prompt {
+            Prompt::Chat(chat) => chat.arguments.get("tools").map(Value::to_string),
+            _ => None,
+        };
+        self.prompt == other.prompt && tools(self) == tools(other)
     }
 
     /// Whether a token means the same in both.
@@ -123,7 +136,10 @@ impl From<&ServerAnswer> for Answer {
             text_rules: None,
             text: answer.text.clone(),
             tokens: answer.tokens.iter().zip(&answer.logprobs).map(token).collect(),
-            evidence: Map::new(),
+            evidence: members([
+                ("finish_reason", json!(answer.finish_reason)),
+                ("content_bytes", json!(answer.content_bytes)),
+            ]),
         }
     }
 }

@@ -158,7 +158,8 @@ impl Case {
     }
 
     fn find_cause(&mut self, old: &Answer, new: &Answer) -> Option<Cause> {
-        if old.prompt != new.prompt {
+        let prompt = !old.has_prompt_of(new);
+        if prompt {
             let as_json = |answer: &Answer| serde_json::to_string_pretty(&answer.prompt).expect("it is plain data");
             self.prompt_diff = diff(&prompt_text(&old.prompt), &prompt_text(&new.prompt))
                 .or_else(|| diff(&as_json(old), &as_json(new)));
@@ -173,12 +174,8 @@ impl Case {
         let output = self.note_differences(&old.evidence, &new.evidence)
             || (&old.text, &old.tokens, &old.prompt_token_ids) != (&new.text, &new.tokens, &new.prompt_token_ids);
         self.differences.retain(|difference| difference.field != STEPS);
-        let causes = [
-            (old.prompt != new.prompt, Cause::Prompt),
-            (settings, Cause::Settings),
-            (model, Cause::Model),
-            (output, Cause::Output),
-        ];
+        let causes =
+            [(prompt, Cause::Prompt), (settings, Cause::Settings), (model, Cause::Model), (output, Cause::Output)];
         causes.into_iter().find(|&(applies, _)| applies).map(|(_, cause)| cause)
     }
 

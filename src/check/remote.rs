@@ -146,6 +146,10 @@ impl Question {
         let body = Remote::adapt(body, &self.prompt, &Settings { seed, ..self.settings.clone() }).map_err(invalid)?;
         let reply = remote.complete(&body, &self.prompt).await;
         let reply = reply.map_err(|error| Failed { is_refusal: error.is_refusal(), error: error.message })?;
+        // Empty answers would all match, and show nothing.
+        if reply.text.trim().is_empty() && reply.steps.is_empty() {
+            return Err(Failed { error: "the answer is empty, and has no log-probabilities".into(), is_refusal: true });
+        }
         let mut sampling = fields_of(&self.settings);
         sampling.insert("sample".into(), self.sample.into());
         let answer = ServerAnswer {
@@ -158,6 +162,8 @@ impl Question {
             prompt: self.prompt.clone(),
             sampling,
             text: reply.text.clone(),
+            content_bytes: reply.content_bytes,
+            finish_reason: reply.finish_reason.clone(),
             tokens: reply.steps.iter().map(|step| step.token.clone()).collect(),
             logprobs: reply.steps.iter().map(|step| step.logprob).collect(),
         };

@@ -101,5 +101,12 @@ impl Snapshot {
 }
 
 fn origin_of(record: &str) -> Origin {
-    serde_json::from_str(record).unwrap_or_default()
+    /// A line of `serve --receipts`, whose `id` is its response's and names no prompt.
+    #[derive(Deserialize)]
+    struct Served {
+        #[serde(rename = "system_fingerprint")]
+        _fingerprint: String,
+    }
+    let is_served = serde_json::from_str::<Served>(record).is_ok();
+    serde_json::from_str(record).ok().filter(|_| !is_served).unwrap_or_default()
 }

@@ -63,7 +63,7 @@ struct ReportArgs {
     #[arg(long, value_name = "FILE", value_parser = output::page_file())]
     html: Option<PageFile>,
     /// Also write it as JUnit XML, with a test for each case
-    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(PageFile::xml))]
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(PageFile::junit))]
     junit: Option<PageFile>,
 }
 
@@ -119,6 +119,7 @@ pub fn diff(DiffArgs { old, new, report: args }: DiffArgs) -> Result<ExitCode> {
 impl Args {
     fn read_snapshot(&self) -> Result<Snapshot> {
         let (path, name) = (&self.snapshot, self.snapshot.display());
+        ensure!(path != Path::new("-"), "the snapshot must be a file, and not standard input");
         if path.try_exists().with_context(|| format!("can't read {name}"))? {
             ensure!(!self.update || path.is_file(), "can't update {name}: it is not a file");
             return read_answers(path);

@@ -17,18 +17,18 @@ pub struct PageFile(PathBuf, Kind);
 struct Kind {
     name: &'static str,
     /// How a file of this kind can begin, in lower case.
-    openings: [&'static str; 2],
+    openings: &'static [&'static str],
 }
 
 impl PageFile {
     /// Checks the place, so that no work is done for a page that can't be saved. A file of another kind is refused.
     pub fn new(path: impl Into<PathBuf>) -> io::Result<Self> {
-        Self(path.into(), Kind { name: "an HTML page", openings: ["<!doctype html", "<html"] }).checked()
+        Self(path.into(), Kind { name: "an HTML page", openings: &["<!doctype html", "<html"] }).checked()
     }
 
-    /// The same for a report in XML.
-    pub fn xml(path: impl Into<PathBuf>) -> io::Result<Self> {
-        Self(path.into(), Kind { name: "XML", openings: ["<?xml", "<testsuite"] }).checked()
+    /// The same for a report in JUnit's XML.
+    pub fn junit(path: impl Into<PathBuf>) -> io::Result<Self> {
+        Self(path.into(), Kind { name: "a JUnit report", openings: &["<testsuite"] }).checked()
     }
 
     fn checked(self) -> io::Result<Self> {
@@ -63,6 +63,8 @@ impl PageFile {
         let mut opening = Vec::new();
         File::open(&self.0)?.take(OPENING_BYTES).read_to_end(&mut opening)?;
         let text = String::from_utf8_lossy(&opening).trim_start_matches('\u{feff}').trim_start().to_lowercase();
+        let declared = text.strip_prefix("<?xml").and_then(|rest| rest.split_once("?>"));
+        let text = declared.map_or(&*text, |(_, rest)| rest.trim_start());
         Ok(opening.is_empty() || self.1.openings.iter().any(|opening| text.starts_with(opening)))
     }
 

@@ -184,8 +184,19 @@ fn diff_compares_two_files_and_its_reports_keep_text_as_text() {
         page.contains("<mark>") && !page.contains("<script") && !xml.contains("<script") && !xml.contains('\u{1b}')
     );
     assert!(xml.contains(r#"tests="2" failures="2" errors="0""#) && xml.matches("<failure ").count() == 2);
-    assert_refused(&mut diff("--junit old.jsonl"), "it is not XML");
+    run(&mut diff("--junit report.xml"), 1);
+    fs::write(suite.path("pom.xml"), "<?xml version=\"1.0\"?>\n<project/>").unwrap();
+    assert_refused(&mut diff("--junit pom.xml"), "it is not a JUnit report");
 
     fs::write(&new, fs::read_to_string(&old).unwrap().repeat(2)).unwrap();
     assert_refused(&mut diff(""), "duplicate id \"a\", on lines 1 and 3");
+
+    let served = |id: &str| {
+        let mut receipt = json_lines(&fs::read(&old).unwrap()).remove(0);
+        (receipt["id"], receipt["system_fingerprint"]) = (id.into(), "fp".into());
+        receipt.to_string()
+    };
+    let [first, second] = ["chatcmpl-1", "chatcmpl-2"].map(served);
+    fs::write(&old, first).and_then(|()| fs::write(&new, second)).unwrap();
+    run(&mut diff(""), 0);
 }

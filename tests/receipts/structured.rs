@@ -63,6 +63,17 @@ fn each_form_gives_only_its_own_texts_in_every_spelling() {
 }
 
 #[test]
+fn an_exclusive_bound_is_never_reached() {
+    let ranges = [json!({"exclusiveMinimum": 0, "maximum": 0.5}), json!({"minimum": -0.5, "exclusiveMaximum": 0})];
+    for mut schema in ranges {
+        schema["type"] = "number".into();
+        for text in texts(json!({"guided_json": schema, "logit_bias": {"258": 20}})) {
+            assert!((1e-9..=0.5).contains(&text.parse::<f64>().unwrap().abs()), "{text}");
+        }
+    }
+}
+
+#[test]
 fn a_grammar_may_be_gbnf() {
     let flat = "# A comment.\nroot ::= Sign-x ( [0-1] | \"\\x41\\\"\" ){1} # Another.\n\nSign-x ::=\n  [\\]] | \"\"\n";
     let all = ["0", "1", "A\"", "]0", "]1", "]A\""];
@@ -90,6 +101,12 @@ fn what_cannot_be_enforced_is_refused_by_name() {
         (json!({"json": {"type": "integer", "minimum": 3, "maximum": 2}}), "minimum"),
         (json!({"json": {"$ref": "other.json"}}), "other.json"),
         (json!({"json": {"properties": properties}}), "too large"),
+        (json!({"json": {"type": "integer", "multipleOf": 86_400_000}}), "multipleOf"),
+        (
+            json!({"json": {"allOf": [{"multipleOf": 9973}, {"$ref": "#/$defs/a"}], "$defs": {"a": {"multipleOf": 99.67}}}}),
+            "multipleOf",
+        ),
+        (json!({"json": {"enum": [9_007_199_254_740_993_u64]}}), "enum"),
         (json!({"json": 3}), "a JSON schema"),
         (json!({"regex": "("}), "unclosed group"),
         (json!({"choice": []}), "one or more"),

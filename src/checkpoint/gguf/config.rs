@@ -201,7 +201,10 @@ impl<'a> Translation<'a> {
                 "original_max_position_embeddings": original,
             }));
         }
-        metadata.only(&self.key("rope.scaling.attn_factor"), 1)?;
+        // The first converters of OLMo 3 put YaRN's `attention_factor` under this key.
+        if self.architecture != "olmo2" || kind != "yarn" || factor.is_none() {
+            metadata.only(&self.key("rope.scaling.attn_factor"), 1)?;
+        }
         Ok(match factor {
             None => json!({"rope_type": "default"}),
             Some(factor) if kind != "yarn" => json!({"rope_type": "linear", "factor": factor}),
@@ -214,7 +217,7 @@ impl<'a> Translation<'a> {
                     "truncate": self.value("rope.scaling.yarn_truncate"),
                     "mscale": all_dim.map(|_| 1), "mscale_all_dim": all_dim,
                     // The key also takes `attn_factor`, which is at most 1, and which transformers doesn't read.
-                    "attention_factor": self.get::<f64>("rope.scaling.yarn_attn_factor")?.filter(|&factor| factor > 1.0),
+                    "attention_factor": self.get::<f64>("rope.scaling.yarn_attn_factor")?.filter(|&factor| factor > 1.0).or((magnitude != 1.0).then_some(magnitude)),
                 })
             }
         })

@@ -19,6 +19,9 @@ const NATURAL_ENDS: [&str; 9] =
 pub(crate) struct Reply {
     /// Any reasoning, then the answer.
     pub text: String,
+    /// The bytes of it that are the answer itself, and not reasoning or a call.
+    pub content_bytes: usize,
+    pub finish_reason: Option<String>,
     /// Empty unless the server gave log-probabilities.
     pub steps: Vec<Step>,
     pub prompt_tokens: Option<usize>,
@@ -50,6 +53,8 @@ impl Reply {
         let chunks = if is_whole { vec![body.into()] } else { event_data(body) };
         let mut reply = Self {
             text: String::new(),
+            content_bytes: 0,
+            finish_reason: None,
             steps: Vec::new(),
             prompt_tokens: None,
             id: None,
@@ -71,9 +76,12 @@ impl Reply {
                 let text = choice_text(choice);
                 reply.steps.extend(steps(&choice["logprobs"], &text, secrets));
                 reply.text += &text;
+                let contents = [&choice["delta"]["content"], &choice["message"]["content"]];
+                reply.content_bytes += contents.map(|content| text_of(content).len()).iter().sum::<usize>();
             }
         }
         reply.text = secrets.hide(&reply.text);
+        reply.finish_reason = finish_reason.as_deref().map(|reason| secrets.name(reason));
         match finish_reason {
             Some(reason) if NATURAL_ENDS.iter().any(|end| reason.eq_ignore_ascii_case(end)) => Ok(reply),
             Some(reason) => {

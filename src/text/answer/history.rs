@@ -50,10 +50,22 @@ pub(crate) fn fit_to_template(chat: &mut Chat, format: &AnswerFormat) -> Result<
 
 /// A tool's result may be any JSON, so a template would be given an image in one as text, or as an empty placeholder.
 fn refuse_media(messages: &[Value]) -> Result<()> {
-    const MEDIA: [&str; 7] = ["image", "image_url", "input_image", "input_audio", "video_url", "file", "input_file"];
+    const MEDIA: [&str; 10] = [
+        "image",
+        "image_url",
+        "input_image",
+        "audio",
+        "audio_url",
+        "input_audio",
+        "video",
+        "video_url",
+        "file",
+        "input_file",
+    ];
     for (message, number) in messages.iter().zip(1..) {
         let mut kinds = message["content"].as_array().into_iter().flatten().filter_map(|part| part["type"].as_str());
-        if let Some(kind) = kinds.find(|kind| MEDIA.contains(kind)) {
+        let has_images = message["images"].as_array().is_some_and(|images| !images.is_empty());
+        if let Some(kind) = kinds.find(|kind| MEDIA.contains(kind)).or(has_images.then_some("image")) {
             let problem = "and only text is supported: no images, audio or files";
             return Err(Error::Request(format!("message {number} has a part of the type {kind}, {problem}")));
         }

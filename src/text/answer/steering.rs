@@ -62,6 +62,12 @@ impl Steering {
         if let Some(reasoning) =
             asked.and_then(Constraint::reasoning).cloned().or_else(|| reasoning(&format, opening, tokenizer))
         {
+            if let Some(ConstraintForm::Choice(texts)) = asked.map(Constraint::form)
+                && texts.iter().any(|text| text.starts_with(char::is_whitespace))
+            {
+                let problem = "has a choice that starts with white space, which is dropped after reasoning".into();
+                return Err(Error::Parameter { name: "structured_outputs", problem });
+            }
             steering.constraint = steering.constraint.map(|constraint| constraint.after(reasoning));
         }
         Ok(steering)

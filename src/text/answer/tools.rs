@@ -97,6 +97,9 @@ impl Tool {
             schema @ Value::Object(_) => schema.clone(),
             _ => return refuse("needs a JSON schema as its parameters"),
         };
+        if !matches!(function["strict"], Value::Null | Value::Bool(_)) {
+            return refuse("needs true or false as its strict");
+        }
         Ok(Self { name: name.into(), parameters, is_strict: function["strict"] == true })
     }
 }

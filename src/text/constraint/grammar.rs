@@ -11,7 +11,7 @@ use llguidance::toktrie::SimpleVob;
 use llguidance::{JsonCompileOptions, Matcher, regex_to_lark};
 use serde_json::{Value, json};
 
-use super::{Form, Trie, gbnf, refuse};
+use super::{Form, Trie, gbnf, numbers, refuse};
 use crate::{Error, Result};
 
 /// Between two parts of JSON. Without a bound, a small model can write white space for ever.
@@ -81,6 +81,7 @@ pub(super) fn of_schema(schema: &Value) -> Result<String> {
         Value::Bool(true) => json!({}),
         _ => return Err(refuse("must have a schema that is an object or true")),
     };
+    numbers::mend(&mut schema)?;
     // These replace any options in the schema, which could turn keywords off.
     JsonCompileOptions { whitespace_pattern: Some(JSON_SPACE.into()), ..JsonCompileOptions::default() }
         .apply_to(&mut schema);

@@ -3,6 +3,7 @@
 mod follower;
 mod gbnf;
 mod grammar;
+mod numbers;
 mod reasoning;
 mod trie;
 

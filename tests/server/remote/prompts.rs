@@ -35,6 +35,7 @@ async fn check_tells_a_server_that_varies_from_one_that_has_changed() {
         (2, 2) => respond(visit, choice(visit, &format!("No {}", visit.number), -0.5), json!({})),
         (3, _) => respond(visit, choice(visit, "Yes", -0.5), json!({"model": "newer"})),
         (4, 2) => error(400, "too long"),
+        (5, _) => respond(visit, json!({"delta": {"content": ""}}), json!({})),
         _ => answer(visit, false),
     })
     .await;
@@ -55,6 +56,8 @@ async fn check_tells_a_server_that_varies_from_one_that_has_changed() {
     }
     era.fetch_add(1, SeqCst);
     check(&url, &folder, "--model m --update").await.assert(2, "too long");
+    era.fetch_add(1, SeqCst);
+    check(&url, &folder, "--model m --update").await.assert(2, "the answer is empty");
     era.store(0, SeqCst);
     check(&url, &folder, "--model m").await.assert(0, "");
 }
