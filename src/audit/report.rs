@@ -1,5 +1,7 @@
 //! An audit's report, and the rule that gives its verdict.
 
+use std::time::SystemTime;
+
 use serde::{Deserialize, Serialize};
 
 use super::findings::{BatchTally, Divergence, Evidence, Findings, LongContext};
@@ -78,6 +80,9 @@ pub struct Report {
     pub setup: Setup,
     /// A shell command that repeats the audit, if a command made it.
     pub command: Option<String>,
+    /// When it ended, for the page. The JSON leaves it out, so that the same audit gives the same bytes.
+    #[serde(skip)]
+    pub ended: Option<SystemTime>,
 }
 
 impl Report {
@@ -98,7 +103,17 @@ impl Report {
         if let Some(other_model) = setup.other_model() {
             summary = format!("{summary} {other_model}");
         }
-        Self { version: 1, verdict, summary, planned_runs, findings, control, setup, command: None }
+        Self {
+            version: 1,
+            verdict,
+            summary,
+            planned_runs,
+            findings,
+            control,
+            setup,
+            command: None,
+            ended: Some(SystemTime::now()),
+        }
     }
 }
 

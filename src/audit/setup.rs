@@ -15,9 +15,6 @@ use crate::receipt::{Identity, ModelIdentity, NumericsIdentity, Settings};
 pub struct Setup {
     /// The release of samebits that made the report.
     pub samebits: String,
-    /// When the runs began, in UTC, like `2027-01-02T15:04:05Z`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub started: Option<String>,
     /// The model's name. For a server, it is the name that was asked for.
     pub model: String,
     /// Each name of a model that the server's answers had.
@@ -57,8 +54,7 @@ pub struct NotApplied {
 impl Setup {
     /// A model of which only the name is known.
     pub(super) fn named(model: &str) -> Self {
-        let started = Some(format!("{:.0}", jiff::Timestamp::now()));
-        Self { samebits: env!("CARGO_PKG_VERSION").into(), started, model: model.into(), ..Self::default() }
+        Self { samebits: env!("CARGO_PKG_VERSION").into(), model: model.into(), ..Self::default() }
     }
 
     pub(super) fn of(engine: &Engine, control: Control) -> Result<Self> {

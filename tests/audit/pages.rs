@@ -43,6 +43,15 @@ fn a_page_has_no_script_and_fetches_nothing_whatever_text_it_shows() {
 }
 
 #[test]
+fn an_audits_page_says_when_it_ended() {
+    let mut engine = tiny("llama");
+    let mut report = run(short(&engine, 2), &mut engine);
+    assert!(!report.to_html().contains("not recorded"));
+    report.ended = Some(std::time::UNIX_EPOCH + std::time::Duration::from_secs(86_400 + 90));
+    assert!(report.to_html().contains("<dd>1970-01-02 00:01 UTC</dd>"));
+}
+
+#[test]
 #[ignore = "needs Chromium"]
 fn markup_stays_text_in_a_browser() {
     for page in pages_full_of_markup() {

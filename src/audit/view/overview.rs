@@ -32,16 +32,11 @@ impl Report {
         };
         let untested: Vec<&str> = self.findings.not_tested.iter().map(|untested| untested.factor.as_str()).collect();
         let untested = [&untested[..], &["other prompts"]].concat().join(", ");
+        let ended = self.ended.and_then(|time| jiff::Timestamp::try_from(time).ok());
         let facts = [
             ("What it means", self.meaning().into()),
             ("What was tested", self.subject()),
-            (
-                "When",
-                self.setup
-                    .started
-                    .as_ref()
-                    .map_or("not recorded".into(), |time| time.replace('T', " ").replace('Z', " UTC")),
-            ),
+            ("When", ended.map_or("not recorded".into(), |time| time.strftime("%F %R UTC").to_string())),
             ("Not tested", untested),
         ];
         let mut blocks = vec![
