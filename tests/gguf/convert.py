@@ -34,4 +34,5 @@ for folder, output, options in json.loads(sys.argv[2]):
     converter = get_model_class(architecture)
     converter.set_vocab = write_vocabulary
     file_type = gguf.LlamaFileType[options.pop("type", "MOSTLY_BF16")]
+    gguf.Keys.Rope.SCALING_YARN_ATTN_FACTOR = "{arch}.rope.scaling." + options.pop("yarn_key", "yarn_attn_factor")
     converter(Path(folder), file_type, Path(output), eager=True, **options).write()

@@ -52,6 +52,7 @@ CASES = {folder.name: Case(folder.name) for folder in sorted(TINY.iterdir())} | 
     "llama3": Case("llama3", tolerance=0.003),
     "ministral": Case("ministral", NO_WINDOW | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}),
     "mistral": Case("mistral", NO_WINDOW),
+    "olmo3, first converter": Case("olmo3", converter={"yarn_key": "attn_factor"}),
     "phi3": Case("phi3", tolerance=0.003),
     "qwen2": Case("qwen2", converter={"type": "MOSTLY_F16"}),
     "qwen3_5": Case("qwen3_5", tolerance=0.003),

@@ -137,7 +137,7 @@ fn switching_off_any_option_misses_the_accuracy_bar() {
 
 #[test]
 fn making_any_special_weight_neutral_misses_the_accuracy_bar() {
-    let (zero, one): (fn(f32) -> f32, fn(f32) -> f32) = (|_| 0.0, |_| 1.0);
+    let [zero, one]: [fn(f32) -> f32; 2] = [|_| 0.0, |_| 1.0];
     let cases = [
         ("gemma4", "embed_tokens_per_layer", zero),
         ("gemma4", "per_layer_model_projection", zero),
