@@ -220,7 +220,7 @@ X, HEADS = torch.ones(2, 3), torch.ones(1, 2, 3, 4)
         (lambda: kernels.sum(torch.ones(1).expand(2**50)), MemoryError, "bytes"),
         (lambda: kernels.rms_norm(X, X[:, 0]), ValueError, "weight"),
         (lambda: kernels.attention(HEADS, HEADS, HEADS[..., :2]), ValueError, "head_dim"),
-        (lambda: kernels.attention(*[torch.ones(1, 1, 1, 257)] * 3), ValueError, "256"),
+        (lambda: kernels.attention(*[torch.ones(1, 1, 1, 513)] * 3), ValueError, "512"),
         (lambda: kernels.attention(*[HEADS] * 3, scale=-1), ValueError, "scale"),
         (lambda: kernels.attention(*[HEADS] * 3, torch.ones(4)), ValueError, "doesn't fit"),
         (lambda: kernels.attention(*[HEADS] * 3, torch.ones(3)), ValueError, "bias"),

@@ -156,7 +156,11 @@ def test_equal_prompts_are_independent_samples_unless_a_seed_is_stated(model):
 
 
 def test_parameters_are_those_of_files_and_take_their_values(model):
-    assert {field.name for field in dataclasses.fields(SamplingParams)} == {"n", *samebits._native.PARAMETERS}
+    assert {field.name for field in dataclasses.fields(SamplingParams)} == {
+        "n",
+        "prompt_logprobs",
+        *samebits._native.PARAMETERS,
+    }
     given = SamplingParams(
         temperature=np.float32(1), top_k=-1, seed=1.0, max_tokens=np.int64(2), logit_bias={np.int64(5): 2}
     )
