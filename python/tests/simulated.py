@@ -5,9 +5,11 @@ The simulator runs a stream's work only when that stream is waited for. So a ker
 
 import ctypes as c
 import math
+import os
 
 import torch
 
+os.environ["CUDA_SIM_GPU"] = "h100,h100"
 driver = c.CDLL("libcuda.so")
 CODES = {torch.float32: 2, torch.float16: 2, torch.bfloat16: 4, torch.bool: 6}
 Pointer, Sizes = c.c_void_p, c.POINTER(c.c_int64)
@@ -66,7 +68,12 @@ class CapsuleArray:
         return new_capsule(c.addressof(self.managed), CAPSULE, None)
 
     def new_empty(self, shape):
-        return type(self)(self.like.new_empty(shape), upload=False)
+        """Like PyTorch's, it is on this array's GPU, whichever is current."""
+        current = make("cuCtxGetCurrent")
+        start()
+        made = type(self)(self.like.new_empty(shape), upload=False)
+        call("cuCtxSetCurrent", current)
+        return made
 
     def peek(self):
         """What it holds now, without waiting for any stream. The simulator's memory is the host's."""

@@ -94,9 +94,10 @@ def test_arrays_that_tell_no_stream_are_finished_on_return():
 
 def test_the_callers_current_gpu_is_kept():
     x = StreamArray(randn(3, 8))
-    simulated.call("cuCtxSetCurrent", 1234)
+    other = simulated.make("cuDevicePrimaryCtxRetain", 1)
+    simulated.call("cuCtxSetCurrent", other)
     kernels.sum(x)
-    assert simulated.make("cuCtxGetCurrent") == 1234
+    assert simulated.make("cuCtxGetCurrent") == other
 
 
 def test_arrays_on_two_devices_are_refused():
