@@ -27,6 +27,8 @@ mod error;
 pub mod numerics;
 #[cfg(feature = "engine")]
 mod replace;
+#[cfg(any(feature = "hub", feature = "openai"))]
+mod tls;
 
 pub mod ops;
 
@@ -72,6 +74,13 @@ pub mod bench;
 
 #[cfg(feature = "html")]
 pub mod check;
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+// The command names the library as any other program would.
+#[cfg(feature = "cli")]
+extern crate self as samebits;
 
 pub use device::{Device, DeviceOptions, Isa, Target, Targets};
 pub use error::{Error, Result};

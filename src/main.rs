@@ -1,7 +1,5 @@
 //! The `samebits` command.
 
-mod cli;
-
-fn main() -> std::process::ExitCode {
-    cli::main()
+fn main() {
+    samebits::cli::main(std::env::args_os().collect())
 }

@@ -6,7 +6,6 @@ mod prompts;
 pub mod terminal;
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use samebits::audit::{Audit, RemoteAudit, Report, Verdict};
@@ -43,7 +42,7 @@ pub struct Args {
     shared: SharedArgs,
 }
 
-pub fn run(Args { runs, prompts, control, shared }: Args) -> Result<ExitCode> {
+pub fn run(Args { runs, prompts, control, shared }: Args) -> Result<Status> {
     let command_line = CommandLine::read::<Args>("audit")?;
     let prompts = prompts.as_deref().map(Prompts::read).transpose()?;
     let runs = runs.unwrap_or(RUNS.max(RUNS_OF_EACH * prompts.as_ref().map_or(1, Prompts::count)));
@@ -61,11 +60,11 @@ pub fn run(Args { runs, prompts, control, shared }: Args) -> Result<ExitCode> {
     };
     report.command = Some(command_line.to_repeat(&report.setup, seed));
     shared.publish(&report, text, Report::to_html)?;
-    Ok(ExitCode::from(match report.verdict {
+    Ok(match report.verdict {
         Verdict::Identical => Status::Success,
         Verdict::Diverged => Status::Diverged,
         Verdict::Inconclusive => Status::Inconclusive,
-    }))
+    })
 }
 
 /// The report of an audit in this process, and its seed.

@@ -1,6 +1,5 @@
 //! `samebits bench`.
 
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -143,7 +142,7 @@ impl Args {
     }
 }
 
-pub fn run(mut args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<Status> {
     let runs_model = args.wants(Work::Prefill) || args.wants(Work::Decode);
     let checkpoint = runs_model.then(|| args.model.checkpoint()).transpose()?;
     if let Some(checkpoint) = &checkpoint {
@@ -222,5 +221,5 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         (true, true) => Status::Interrupted,
         (true, false) => Status::Success,
     };
-    Ok(status.into())
+    Ok(status)
 }

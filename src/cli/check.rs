@@ -2,7 +2,6 @@
 
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{PathBufValueParser, TypedValueParser};
@@ -67,7 +66,7 @@ struct ReportArgs {
     junit: Option<PageFile>,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<Status> {
     let check = Check::new(args.read_snapshot()?)?;
     let (mut prompts, mut first_prompt, framing) = (Prompts::new()?, None, args.subject.chat.framing());
     read_each(&args.prompts, Entries::prompts, |line, entry| {
@@ -89,7 +88,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     if output::interrupted() {
         output::note("interrupted; the snapshot is as it was");
-        return Ok(Status::Interrupted.into());
+        return Ok(Status::Interrupted);
     }
     let report = report?;
     // The snapshot comes first, so that a closed pipe can't lose the work.
@@ -104,7 +103,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     status(&report, args.update)
 }
 
-pub fn diff(DiffArgs { old, new, report: args }: DiffArgs) -> Result<ExitCode> {
+pub fn diff(DiffArgs { old, new, report: args }: DiffArgs) -> Result<Status> {
     ensure!(old != Path::new("-") || new != Path::new("-"), "only one of the files can be standard input");
     let [old, new] = [old, new].map(|path| {
         let answers = read_answers(&path)?;
@@ -156,12 +155,12 @@ fn read_each(
     Ok(())
 }
 
-fn status(report: &Report, is_updated: bool) -> Result<ExitCode> {
+fn status(report: &Report, is_updated: bool) -> Result<Status> {
     if let Some(case) = report.errors().next().transpose()? {
         let (count, error) = (report.error_count(), case.error.unwrap_or_default());
         bail!("{count} of {} cases have no answer; line {}: {error}", report.case_count(), case.line);
     }
-    Ok(if is_updated || report.change_count() == 0 { Status::Success } else { Status::Diverged }.into())
+    Ok(if is_updated || report.change_count() == 0 { Status::Success } else { Status::Diverged })
 }
 
 impl ReportArgs {

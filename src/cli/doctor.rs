@@ -1,7 +1,5 @@
 //! `samebits doctor`.
 
-use std::process::ExitCode;
-
 use anyhow::{Result, ensure};
 use comfy_table::{Table, presets};
 use samebits::device::cases::{Candidate, Finding, Survey};
@@ -43,13 +41,13 @@ pub struct Args {
     list_candidates: bool,
 }
 
-pub fn run(Args { device, isa, threads, numerics, op, quick, json, list_candidates }: Args) -> Result<ExitCode> {
+pub fn run(Args { device, isa, threads, numerics, op, quick, json, list_candidates }: Args) -> Result<Status> {
     let survey = Survey { target: device, isa, threads, numerics, ops: op, quick };
     if list_candidates {
         for Candidate { name, numerics, work } in survey.candidates()? {
             output::print_line(format_args!("{name} {numerics} {}", work.join(",")))?;
         }
-        return Ok(Status::Success.into());
+        return Ok(Status::Success);
     }
     let bar = Bar::new(Some(0), "cases");
     let findings = survey.run(|done, total| {
@@ -68,7 +66,7 @@ pub fn run(Args { device, isa, threads, numerics, op, quick, json, list_candidat
     } else {
         print(&findings, identical)?;
     }
-    Ok(if identical { Status::Success } else { Status::Diverged }.into())
+    Ok(if identical { Status::Success } else { Status::Diverged })
 }
 
 fn to_json(finding: &Finding) -> Value {

@@ -15,8 +15,9 @@ mod serve;
 mod sweep;
 mod verify;
 
-use std::io;
-use std::process::ExitCode;
+use std::ffi::OsString;
+use std::sync::OnceLock;
+use std::{io, panic, process};
 
 use anyhow::{Result, bail};
 use clap::error::ErrorKind;
@@ -45,24 +46,40 @@ enum Command {
     },
 }
 
-pub fn main() -> ExitCode {
-    run().unwrap_or_else(|error| {
-        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-            return Status::ClosedPipe.into();
-        }
-        output::note(output::one_line(format_args!("error: {error:#}")));
-        Status::Error.into()
-    })
+static ARGUMENTS: OnceLock<Vec<OsString>> = OnceLock::new();
+
+/// Runs the command, and ends the process with its status. The first argument is the program's name.
+///
+/// The binary and the Python package's command are both this function, which is why it is in the library.
+pub fn main(arguments: Vec<OsString>) -> ! {
+    /// Rust's own. Python would end with 1, which means a divergence.
+    const PANIC_STATUS: i32 = 101;
+    ARGUMENTS.set(arguments).expect("a process runs one command");
+    let status = panic::catch_unwind(|| run().unwrap_or_else(|error| report(&error)));
+    process::exit(status.map_or(PANIC_STATUS, |status| status as i32))
 }
 
-fn run() -> Result<ExitCode> {
+/// What [`main`] was given. Under Python, the process's own arguments begin with the interpreter's.
+fn arguments() -> &'static [OsString] {
+    ARGUMENTS.get().expect("main has set them")
+}
+
+fn report(error: &anyhow::Error) -> Status {
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return Status::ClosedPipe;
+    }
+    output::note(output::one_line(format_args!("error: {error:#}")));
+    Status::Error
+}
+
+fn run() -> Result<Status> {
     // A negative number is a value, so that its own parser can accept it or say what is wrong with it.
     let values = |arg: clap::Arg| {
         let takes_values = arg.get_action().takes_values();
         arg.allow_negative_numbers(takes_values)
     };
     let parser = Command::command().mut_subcommands(|command| command.mut_args(values));
-    match parser.try_get_matches().and_then(|matches| Command::from_arg_matches(&matches)) {
+    match parser.try_get_matches_from(arguments()).and_then(|matches| Command::from_arg_matches(&matches)) {
         Ok(Command::Audit(args)) => audit::run(args),
         Ok(Command::Check(args)) => check::run(args),
         Ok(Command::Diff(args)) => check::diff(args),
@@ -78,20 +95,20 @@ fn run() -> Result<ExitCode> {
     }
 }
 
-fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
+fn completions(shell: clap_complete::Shell) -> Result<Status> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "samebits", &mut script);
-    output::print(String::from_utf8(script)?).map(|()| ExitCode::SUCCESS)
+    output::print(String::from_utf8(script)?).map(|()| Status::Success)
 }
 
 /// Prints help, or makes one line of clap's message and its hints.
-fn usage(error: &clap::Error) -> Result<ExitCode> {
+fn usage(error: &clap::Error) -> Result<Status> {
     let text = error.to_string();
     match error.kind() {
-        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => output::print(text).map(|()| ExitCode::SUCCESS),
+        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => output::print(text).map(|()| Status::Success),
         ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             output::note(text.trim_end());
-            Ok(Status::Error.into())
+            Ok(Status::Error)
         }
         _ => {
             let is_advice = |part: &&str| part.starts_with("Usage:") || part.starts_with("For more information");

@@ -3,7 +3,6 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
-use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
@@ -22,12 +21,6 @@ pub enum Status {
     Interrupted = 130,
     /// 128 + SIGPIPE.
     ClosedPipe = 141,
-}
-
-impl From<Status> for ExitCode {
-    fn from(status: Status) -> Self {
-        Self::from(status as u8)
-    }
 }
 
 /// Writes to standard output at once. Unlike `print!`, it returns an error for a closed pipe or a full disk.

@@ -4,7 +4,6 @@ mod texts;
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use samebits::engine::{Engine, Queue};
@@ -17,7 +16,7 @@ use serde_json::Value;
 
 use super::input::{self, Entries};
 use super::options::{DeviceArgs, EngineArgs, ModelArgs};
-use super::output;
+use super::output::{self, Status};
 use super::progress::Bar;
 
 /// Print the log-probability of each token of a text
@@ -44,11 +43,11 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<Status> {
     if let Some(path) = &args.texts {
         let entries = Entries::prompts(path)?;
         let mut engine = args.engine.engine(&args.model.checkpoint()?, &args.device)?;
-        return texts::score_all(&mut engine, entries, args.json).map(|()| ExitCode::SUCCESS);
+        return texts::score_all(&mut engine, entries, args.json).map(|()| Status::Success);
     }
     let prompt = match &args.token_ids {
         Some(path) => Prompt::TokenIds(read_ids(path)?),
@@ -62,7 +61,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     } else {
         output::print(table(engine.tokenizer(), token_ids, &score)?)?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(Status::Success)
 }
 
 fn read_ids(path: &Path) -> Result<Vec<u32>> {

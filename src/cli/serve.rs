@@ -2,7 +2,6 @@
 
 use std::net::TcpListener;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -66,7 +65,7 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-pub fn run(mut args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<Status> {
     args.model.model = args.name.take().unwrap_or(args.model.model);
     let Args { host, port, api_key, allow_host, max_body, max_queue, request_memory, client_timeout, control, .. } =
         args;
@@ -116,9 +115,9 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
             std::process::exit(Status::Interrupted as i32)
         });
     });
-    let Err(error) = served else { return Ok(ExitCode::SUCCESS) };
+    let Err(error) = served else { return Ok(Status::Success) };
     note_or_give_up(format!("error: {}", output::one_line(error)));
-    Ok(Status::Error.into())
+    Ok(Status::Error)
 }
 
 /// glibc gives each thread an arena of its own, which reserves 64 MiB of address space and keeps what is freed in it

@@ -1,7 +1,5 @@
 //! `samebits sweep`.
 
-use std::process::ExitCode;
-
 use anyhow::Result;
 use samebits::audit::{RemoteSweep, Sweep, SweepReport};
 use samebits::receipt::Settings;
@@ -31,7 +29,7 @@ pub struct Args {
     shared: SharedArgs,
 }
 
-pub fn run(Args { temperatures, runs, shared }: Args) -> Result<ExitCode> {
+pub fn run(Args { temperatures, runs, shared }: Args) -> Result<Status> {
     let command_line = CommandLine::read::<Args>("sweep")?;
     let stated = shared.subject.sampling.settings();
     let seed = stated.seed.unwrap_or(0);
@@ -47,7 +45,7 @@ pub fn run(Args { temperatures, runs, shared }: Args) -> Result<ExitCode> {
     };
     report.command = Some(command_line.to_repeat(&report.setup, seed));
     shared.publish(&report, text, SweepReport::to_html)?;
-    Ok(if report.doubt().is_none() { Status::Success } else { Status::Inconclusive }.into())
+    Ok(if report.doubt().is_none() { Status::Success } else { Status::Inconclusive })
 }
 
 fn text(report: &SweepReport) -> Vec<String> {

@@ -65,6 +65,7 @@ pub struct Client {
 
 impl Client {
     pub fn new() -> Result<Self, Failure> {
+        crate::tls::install_provider();
         // The blocking client's time-out is for each wait, and not for a whole download.
         let http = reqwest::blocking::Client::builder()
             .user_agent(concat!("samebits/", env!("CARGO_PKG_VERSION")))

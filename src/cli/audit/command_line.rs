@@ -13,7 +13,8 @@ impl CommandLine {
     /// Reads the flags of the subcommand `name` again.
     pub fn read<A: clap::Args>(name: &'static str) -> Result<Self> {
         let parser = A::augment_args(clap::Command::new(name));
-        let matches = parser.clone().allow_negative_numbers(true).try_get_matches_from(std::env::args_os().skip(1))?;
+        let matches =
+            parser.clone().allow_negative_numbers(true).try_get_matches_from(&crate::cli::arguments()[1..])?;
         Ok(Self { parser, matches })
     }
 

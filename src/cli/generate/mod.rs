@@ -5,7 +5,6 @@ mod source;
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use samebits::batch::{Batch, MAX_SAMPLES, OutputFile};
@@ -54,7 +53,7 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<Status> {
     let prompts = match &args.prompts {
         Some(path) => Prompts::File(Entries::prompts(path)?),
         None => Prompts::One(args.text.as_ref().or(args.prompt.as_ref()).map(|text| input::text(text)).transpose()?),
@@ -85,13 +84,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     printer.bar.end();
     if !is_complete {
         output::note(format_args!("interrupted after {} outputs", printer.outputs));
-        return Ok(Status::Interrupted.into());
+        return Ok(Status::Interrupted);
     }
     source.read_error.map_or(Ok(()), Err)?;
     ensure!(source.count > 0, "the input has no prompts");
     printer.file.map(OutputFile::finish).transpose()?;
     ensure!(printer.failed == 0, "{} of {} outputs failed", printer.failed, printer.outputs);
-    Ok(ExitCode::SUCCESS)
+    Ok(Status::Success)
 }
 
 /// Makes every output, and prints the results in order. False if it was interrupted.

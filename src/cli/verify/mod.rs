@@ -6,7 +6,6 @@ mod saved;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use samebits::Error;
@@ -17,7 +16,7 @@ use samebits::receipt::{Receipt, Verdict, Verifier};
 use self::report::Report;
 use self::saved::{Found, Saved};
 use super::options::{DeviceArgs, EngineArgs, ModelArgs};
-use super::output;
+use super::output::{self, Status};
 
 /// The most models that are remembered as missing, so as not to be looked for again.
 const MAX_REMEMBERED: usize = 1000;
@@ -53,7 +52,7 @@ struct Setup {
     profile: String,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<Status> {
     let (mut saved, mut report) = (Saved::open(args.files.clone())?, Report::new(args.json));
     let mut unloadable = HashMap::new();
     while !output::interrupted()
@@ -72,7 +71,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             },
         }
     }
-    report.finish().map(ExitCode::from)
+    report.finish()
 }
 
 impl Args {

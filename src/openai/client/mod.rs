@@ -73,6 +73,7 @@ impl Client {
         }
         options.key.take_if(|_| !base.username().is_empty() || base.password().is_some());
 
+        crate::tls::install_provider();
         let http = reqwest::Client::builder().user_agent(concat!("samebits/", env!("CARGO_PKG_VERSION")));
         let http = http.redirect(redirect::Policy::none()).connect_timeout(CONNECT_TIME).timeout(options.timeout);
         let http = if base.scheme() == "http" { http.no_proxy().tls_certs_only([]) } else { http };
