@@ -39,13 +39,18 @@ struct PackArray : Kernel {
         Strided weights;
         View chunks;  // The packed weights, with a row for each 16 bytes.
         size_t chunks_per_output;
+        size_t panels;   // Of one group.
+        size_t parts;    // The matrices that share each panel: a gate and an up, or else one.
+        size_t outputs;  // Of one part.
     };
 
     static INLINE void run(const Args& args, Shared&) {
         for_each_quad(args.chunks, [&](size_t chunk, size_t col) {
-            const size_t output = chunk / PANEL / args.chunks_per_output * PANEL + chunk % PANEL;
+            const size_t panel = chunk / PANEL / args.chunks_per_output, slot = chunk % PANEL;
+            const size_t width = PANEL / args.parts, output = panel % args.panels * width + slot % width;
+            const size_t row = (panel / args.panels * args.parts + slot / width) * args.outputs + output;
             const size_t input = chunk / PANEL % args.chunks_per_output * args.chunks.cols + col;
-            args.chunks.store(chunk, col, args.weights.quad(output, input));
+            args.chunks.store(chunk, col, output < args.outputs ? args.weights.quad(row, input) : Quad{});
         });
     }
 };

@@ -4,6 +4,7 @@ mod config;
 pub(crate) mod description;
 mod families;
 mod fields;
+mod for_trainer;
 mod gguf;
 #[cfg(feature = "hub")]
 mod hub;

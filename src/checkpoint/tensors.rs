@@ -230,7 +230,7 @@ pub(super) fn is_mxfp4(name: &str) -> bool {
 
 /// A stored tensor's name without what wraps the text model, which checkpoints come with and without; `None` for one
 /// that isn't loaded. The hash of the weights goes by these names.
-fn own_name(stored: &str, description: &Description) -> Option<String> {
+pub(super) fn own_name(stored: &str, description: &Description) -> Option<String> {
     const WRAPPERS: [(&str, &str); 3] =
         [("transformer.", ""), ("model.language_model.", "model."), ("language_model.", "")];
     let unwrapped = WRAPPERS.iter().find_map(|(wrapper, own)| Some(format!("{own}{}", stored.strip_prefix(wrapper)?)));

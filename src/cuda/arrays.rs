@@ -3,7 +3,7 @@
 use super::attention::cache_layer;
 use super::driver::{Address, Buffer};
 use super::view::{DEPTH_UNIT, View};
-use super::weights::{CHUNK_BYTES, PANEL, Packed};
+use super::weights::{CHUNK_BYTES, PANEL, Packed, PanelRows};
 use super::{Cuda, WARP};
 use crate::Result;
 use crate::ops::strided::{KeysAndValues, PageSource, Strided};
@@ -22,6 +22,7 @@ struct PackArgs {
     weights: Strided,
     chunks: View,
     chunks_per_output: usize,
+    rows: PanelRows,
 }
 
 #[derive(Clone, Copy)]
@@ -58,14 +59,12 @@ impl Cuda {
         bias: Option<&Tensor>,
         out: &mut Tensor,
     ) -> Result<()> {
-        let (shape, operand) = (weights.shape(), weights.dtype.storage().operand());
-        let (panels, depth) = (shape.rows.div_ceil(PANEL), shape.cols.next_multiple_of(DEPTH_UNIT));
-        let per_chunk = CHUNK_BYTES / operand.size();
-        let (chunks, offsets) =
-            (View::dense(panels * PANEL * depth / per_chunk, per_chunk, operand), View::plain(1, panels * PANEL));
+        let (shape, rows) = (weights.shape(), PanelRows::of_group(weights.shape().rows, false));
+        let (panels, depth) = (rows.panels, shape.cols.next_multiple_of(DEPTH_UNIT));
+        let (chunks, offsets) = (chunks_of(weights, panels, depth), View::plain(1, panels * PANEL));
         let [chunks_data, offsets_data] = self.scratch([chunks.bytes(), offsets.bytes()])?;
-        let (chunks, chunks_per_output) = (chunks.at(chunks_data), depth / per_chunk);
-        self.launch_over("pack_array", chunks, PackArgs { weights: *weights, chunks, chunks_per_output })?;
+        let chunks = chunks.at(chunks_data);
+        self.pack_array(weights, rows, (1, depth), chunks_data)?;
         // The kernels read a whole panel's bias, which may be more than the tensor has.
         if let Some(bias) = bias {
             self.copy(bias.on_gpu(), Address::default(), bias.on_gpu().at(offsets_data))?;
@@ -78,6 +77,19 @@ impl Cuda {
         self.matmul(x, &weights, Epilogue::Store, out)
     }
 
+    /// Writes the panels of so many groups, whose outputs have this depth, from `to` on.
+    pub(super) fn pack_array(
+        &mut self,
+        weights: &Strided,
+        rows: PanelRows,
+        (groups, depth): (usize, usize),
+        to: Address,
+    ) -> Result<()> {
+        let chunks = chunks_of(weights, groups * rows.panels, depth).at(to);
+        let chunks_per_output = depth / chunks.cols;
+        self.launch_over("pack_array", chunks, PackArgs { weights: *weights, chunks, chunks_per_output, rows })
+    }
+
     pub(super) fn fill_pages(&mut self, from: &KeysAndValues, sources: &[PageSource], cache: &mut Pool) -> Result<()> {
         let (shape, threads) = (cache.shape, self.kernel("store_pages")?.threads);
         let [pages] = self.scratch([size_of_val(sources)])?;
@@ -87,4 +99,11 @@ impl Cuda {
             StoreArgs { from: *from, cache, pages, kv_heads: shape.kv_heads as u32, head_dim: shape.head_dim as u32 };
         self.launch("store_pages", sources.len() * shape.kv_heads * PAGE * WARP / threads, threads, args)
     }
+}
+
+/// Packed weights as a matrix with a row for each chunk.
+fn chunks_of(weights: &Strided, panels: usize, depth: usize) -> View {
+    let operand = weights.dtype.storage().operand();
+    let per_chunk = CHUNK_BYTES / operand.size();
+    View::dense(panels * PANEL * depth / per_chunk, per_chunk, operand)
 }

@@ -146,6 +146,15 @@ impl Backend for Cuda {
         self.pack_weights(source).map(Opaque::new)
     }
 
+    #[cfg(feature = "engine")]
+    fn pack_strided(&mut self, rows: &Strided, source: &WeightsSource, spare: Option<Opaque>) -> Result<Opaque> {
+        let packed = spare.map_or_else(|| self.allocate_weights(source).map(Opaque::new), Ok)?;
+        let super::weights::Packed { weights, depth, .. } = packed.get();
+        self.pack_array(rows, super::weights::PanelRows::new(source), (source.groups, *depth), weights.address)?;
+        self.fill_bias(source, packed.get())?;
+        Ok(packed)
+    }
+
     fn refill(&mut self, source: &WeightsSource, weights: &mut Weights) -> Result<()> {
         self.refill_weights(source, weights.data.get_mut())
     }

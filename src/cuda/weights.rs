@@ -29,7 +29,9 @@ pub struct Packed {
     pub runs: Option<Runs>,
 }
 
-/// Which row of the source goes to each slot of each panel.
+/// Which row of the source goes to each slot of each panel. `kernels/arrays.cu` mirrors it.
+#[derive(Clone, Copy)]
+#[repr(C)]
 pub struct PanelRows {
     /// Of one group.
     pub panels: usize,
@@ -40,9 +42,13 @@ pub struct PanelRows {
 }
 
 impl PanelRows {
-    fn new(source: &WeightsSource) -> Self {
-        let parts = 1 + usize::from(source.gated);
-        let outputs = source.group_shape().rows / parts;
+    pub fn new(source: &WeightsSource) -> Self {
+        Self::of_group(source.group_shape().rows, source.gated)
+    }
+
+    pub fn of_group(rows: usize, gated: bool) -> Self {
+        let parts = 1 + usize::from(gated);
+        let outputs = rows / parts;
         Self { panels: outputs.div_ceil(PANEL / parts), parts, outputs }
     }
 
@@ -60,6 +66,12 @@ fn runs_of(source: &WeightsSource) -> Option<Runs> {
 
 impl Cuda {
     pub(super) fn pack_weights(&mut self, source: &WeightsSource) -> Result<Packed> {
+        let packed = self.allocate_weights(source)?;
+        self.fill_weights(source, &packed)?;
+        Ok(packed)
+    }
+
+    pub(super) fn allocate_weights(&mut self, source: &WeightsSource) -> Result<Packed> {
         let (panels, runs) = (PanelRows::new(source).panels, runs_of(source));
         let unit = if runs.is_some() && self.numerics == Numerics::Int8 { SEGMENT } else { DEPTH_UNIT };
         let (outputs, depth) = (source.groups * panels * PANEL, source.group_shape().cols.next_multiple_of(unit));
@@ -67,9 +79,7 @@ impl Cuda {
         let weights =
             allocate(runs.map_or(source.storage.bytes(outputs * depth), |runs| source.groups * runs.expert_bytes))?;
         let bias = source.bias.map(|_| allocate(outputs * size_of::<f32>())).transpose()?;
-        let packed = Packed { weights, bias, panels, depth, runs };
-        self.fill_weights(source, &packed)?;
-        Ok(packed)
+        Ok(Packed { weights, bias, panels, depth, runs })
     }
 
     /// The copies follow earlier ops on the stream, and no address changes, so graphs stay valid. Only blocks whose
@@ -95,6 +105,11 @@ impl Cuda {
             self.stream.upload(next, &batch)?;
             next = next.offset(batch.len());
         }
+        self.fill_bias(source, packed)
+    }
+
+    pub(super) fn fill_bias(&mut self, source: &WeightsSource, packed: &Packed) -> Result<()> {
+        let (rows, panels) = (PanelRows::new(source), packed.panels * source.groups);
         if let Some((bias, buffer)) = source.bias.zip(packed.bias.as_ref()) {
             let value = |index| rows.row(index / PANEL, index % PANEL).map_or(0.0, |row| bias[row]);
             self.stream.upload(buffer.address, &(0..panels * PANEL).map(value).collect::<Vec<f32>>())?;

@@ -86,7 +86,7 @@ impl Check {
 
     /// The parts of `source` stack up, and fit its storage, its groups and its bias.
     pub fn source(self, source: &WeightsSource) -> Result<()> {
-        let WeightsSource { parts, storage, bias, groups, gated, row_order } = *source;
+        let WeightsSource { parts, storage, groups, .. } = *source;
         self.that(!parts.is_empty() && groups > 0, || "there must be at least one matrix and one group".into())?;
         for part in parts {
             let (first, shape) = (parts[0].shape, part.shape);
@@ -101,6 +101,11 @@ impl Check {
                 format!("the matrix {shape} would lose precision as {storage}")
             })?;
         }
+        self.stack(source)
+    }
+
+    /// All of a source that doesn't concern its elements.
+    pub fn stack(self, &WeightsSource { parts, bias, groups, gated, row_order, .. }: &WeightsSource) -> Result<()> {
         let rows: usize = parts.iter().map(|part| part.shape.rows).sum();
         let pieces = groups.saturating_mul(1 + usize::from(gated));
         self.that(rows.is_multiple_of(pieces), || format!("{rows} rows don't make {pieces} equal matrices"))?;

@@ -5,8 +5,8 @@ use super::check::{check_size, check_tensor_size};
 use crate::Result;
 use crate::numerics::Operand;
 use crate::ops::{
-    Batch, CacheShape, Data, Format, Indices, KvCache, KvShape, MAX_HEAD_DIM, PAGE, Pool, PoolShape, Sequence, Shape,
-    Tensor, Weights, WeightsSource,
+    Backend, Batch, CacheShape, Data, Format, Indices, KvCache, KvShape, MAX_HEAD_DIM, Opaque, PAGE, Pool, PoolShape,
+    Sequence, Shape, Tensor, Weights, WeightsSource,
 };
 
 impl Device {
@@ -90,10 +90,33 @@ impl Device {
     /// Packs weights for [`matmul`](Self::matmul), [`embed`](Self::embed) or [`experts`](Self::experts).
     pub fn weights(&mut self, source: &WeightsSource) -> Result<Weights> {
         self.check("weights").source(source)?;
+        self.pack_with(source, |backend| backend.pack(source))
+    }
+
+    /// [`weights`](Self::weights) for floats in a GPU's own memory, in that of `spare` if there is one. The source's one
+    /// part has their shape, and no elements.
+    #[cfg(feature = "engine")]
+    pub(super) fn pack_strided(
+        &mut self,
+        rows: &crate::ops::strided::Strided,
+        source: &WeightsSource,
+        spare: Option<Weights>,
+    ) -> Result<Weights> {
+        check_tensor_size("weights", rows.shape())?;
+        self.check("weights").stack(source)?;
+        spare.iter().try_for_each(|spare| self.check_refill(spare, source))?;
+        self.pack_with(source, |backend| backend.pack_strided(rows, source, spare.map(|spare| spare.data)))
+    }
+
+    fn pack_with(
+        &mut self,
+        source: &WeightsSource,
+        pack: impl FnOnce(&mut dyn Backend) -> Result<Opaque>,
+    ) -> Result<Weights> {
         let WeightsSource { storage, bias, groups, gated, .. } = *source;
         let shape = source.group_shape();
         let input_format = storage.input_format(self.numerics)?;
-        let data = self.backend().pack(source)?;
+        let data = pack(self.backend().as_mut())?;
         Ok(Weights { shape, storage, input_format, groups, gated, has_bias: bias.is_some(), data, device: self.id })
     }
 
@@ -101,17 +124,21 @@ impl Device {
     ///
     /// `source` must have their shape, storage, groups and gating, and a bias if they have one. If not, nothing changes.
     pub fn refill(&mut self, weights: &mut Weights, source: &WeightsSource) -> Result<()> {
+        self.check("refill").source(source)?;
+        self.check_refill(weights, source)?;
+        self.backend().refill(source, weights)
+    }
+
+    fn check_refill(&self, weights: &Weights, source: &WeightsSource) -> Result<()> {
         let check = self.check("refill");
         check.owned("the weights", weights.device)?;
-        check.source(source)?;
         let old = (weights.groups, weights.shape, weights.storage, weights.gated, weights.has_bias);
         let new = (source.groups, source.group_shape(), source.storage, source.gated, source.bias.is_some());
         let describe = |(groups, shape, storage, gated, has_bias)| {
             let (gated, bias) = (if gated { "gated " } else { "" }, if has_bias { "a" } else { "no" });
             format!("{groups} {gated}group(s) of {shape} in {storage} with {bias} bias")
         };
-        check.that(new == old, || format!("{} can't replace {}", describe(new), describe(old)))?;
-        self.backend().refill(source, weights)
+        check.that(new == old, || format!("{} can't replace {}", describe(new), describe(old)))
     }
 
     /// A new cache for [`attend`](Self::attend). On a CPU, a page takes memory only once it is written.

@@ -40,6 +40,11 @@ impl<'a> CacheView<'a> {
         Self { id: cache.id, kv: std::slice::from_mut(cache), places: None, states: &mut [] }
     }
 
+    /// At most one layer of attention, and one recurrent layer. No step in it may be replayed.
+    pub fn of_parts(kv: &'a mut [KvCache], states: &'a mut [Tensor<'static>]) -> Self {
+        Self { id: 0, kv, places: None, states }
+    }
+
     /// The keys and values that hold one of the program's cache layers, and its number there.
     pub fn attention(&mut self, cache_layer: usize) -> (&mut KvCache, usize) {
         let (kv, layer) = self.places.map_or((0, cache_layer), |places| places[cache_layer]);

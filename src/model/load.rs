@@ -107,7 +107,12 @@ fn pack_matrix(matrix: &MatrixSpec, tensors: &Tensors, device: &mut Device) -> R
 }
 
 fn pack_vector(vector: &VectorSpec, tensors: &Tensors, device: &mut Device) -> Result<Tensor<'static>> {
-    let stored = tensors.widened(&vector.name)?;
+    let values = values_as_used(vector, tensors.widened(&vector.name)?);
+    device.tensor(&values, Shape::new(1, vector.len))
+}
+
+/// The numbers that an op takes for a vector whose tensor holds `stored`.
+pub(super) fn values_as_used(vector: &VectorSpec, stored: Vec<f32>) -> Vec<f32> {
     let _floats = DefaultFloats::enter();
     let mut values = match vector.form {
         VectorForm::AsUsed => stored,
@@ -119,7 +124,7 @@ fn pack_vector(vector: &VectorSpec, tensors: &Tensors, device: &mut Device) -> R
     if vector.plus_one {
         values.iter_mut().for_each(|value| *value += 1.0);
     }
-    device.tensor(&values, Shape::new(1, vector.len))
+    values
 }
 
 /// Writes the transpose of each matrix of `values` into `memory`, a strip of columns at a time so that whole cache

@@ -14,6 +14,7 @@ mod split;
 mod stage;
 #[cfg(test)]
 mod tests;
+pub mod trainer;
 
 use std::ops::Range;
 

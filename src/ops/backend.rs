@@ -220,6 +220,12 @@ pub(crate) trait Backend: Send {
     fn pack(&mut self, source: &WeightsSource) -> Result<Opaque>;
     /// `source` differs from what `weights` were packed from only in its numbers. Recordings must stay valid.
     fn refill(&mut self, source: &WeightsSource, weights: &mut Weights) -> Result<()>;
+    /// `pack` for floats in the memory of a device that doesn't share the host's. The source's one part has their shape,
+    /// and no elements. `spare` was packed from a source that differed only in its numbers.
+    #[cfg(feature = "engine")]
+    fn pack_strided(&mut self, _rows: &Strided, _source: &WeightsSource, _spare: Option<Opaque>) -> Result<Opaque> {
+        unreachable!("this back end packs from host memory")
+    }
     fn allocate_cache(&mut self, shape: PoolShape) -> Result<Opaque>;
     /// Fills the first pages of a pool of one layer.
     fn store_pages(&mut self, from: &KeysAndValues, pages: &[PageSource], cache: &mut Pool) -> Result<()>;

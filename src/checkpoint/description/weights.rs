@@ -200,7 +200,7 @@ impl MatrixSpec {
     }
 
     /// The name and the stored shape of each of a part's tensors.
-    pub(super) fn tensors(&self, part: &Part) -> Vec<(String, Vec<usize>)> {
+    pub fn tensors(&self, part: &Part) -> Vec<(String, Vec<usize>)> {
         let Shape { rows, cols } = self.stored_shape(part);
         let (weight, groups, blocks) = (self.weight_of(part), self.groups, cols / BlockType::Mxfp4.weights());
         let mut tensors = match self.layout {

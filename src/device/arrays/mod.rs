@@ -23,11 +23,15 @@ mod attention;
 mod mask;
 mod matmul;
 mod rows;
+#[cfg(feature = "engine")]
+mod tensors;
 
 use std::borrow::BorrowMut;
 
 pub use attention::DenseAttention;
 pub use matmul::product_shape;
+#[cfg(feature = "engine")]
+pub use tensors::WeightArrays;
 
 use super::Device;
 use super::check::require;
