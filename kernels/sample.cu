@@ -14,13 +14,22 @@ struct Adjustment {
     u32 in_prompt, count;
 };
 
+// The distribution that was sampled. The host takes the logarithm. A token and the bits of its z follow for each of the
+// likeliest. z is -inf for a token that doesn't survive.
+struct Survivors {
+    u64 wholes, fractions;  // The sums of their weights, and of what rounding dropped, in units of 2^-23.
+    u32 last;
+    float z;  // The pick's.
+};
+
 struct RowSettings {
     double temperature;
     u64 top_p, min_weight, position;
     const Adjustment* adjustments;
-    const u32* mask;  // A bit for each token that may be chosen.
-    float* adjusted;  // Room for a copy of the row, if there are adjustments or a mask.
-    uint2* results;   // Tokens and the bits of their log-probabilities: the pick, or NO_TOKEN, then the likeliest.
+    const u32* mask;       // A bit for each token that may be chosen.
+    float* adjusted;       // Room for a copy of the row, if there are adjustments or a mask.
+    uint2* results;        // Tokens and the bits of their log-probabilities: the pick, or NO_TOKEN, then the likeliest.
+    Survivors* survivors;  // Null unless they are wanted.
     u32 key[8];
     u32 adjustment_count, top_k, top_logprobs;
     u32 given;  // NO_TOKEN to sample.
@@ -91,7 +100,8 @@ struct Sample : Kernel {
         double max, temperature;
 
         INLINE float scaled(float logit) const { return static_cast<float>(__ddiv_rn(logit - max, temperature)); }
-        static INLINE u64 weight(float z) { return static_cast<u64>(exponential(z) * 0x1p40f); }
+        static INLINE float unrounded_weight(float z) { return exponential(z) * 0x1p40f; }
+        static INLINE u64 weight(float z) { return static_cast<u64>(unrounded_weight(z)); }
 
         // Calls `visit(key, logit)` for this thread's share of the keys from `first` to `last`, a few loads at a time.
         template <class Visit>
@@ -197,17 +207,49 @@ struct Sample : Kernel {
         return winner;
     }
 
+    // Describes the tokens up to the key `last` that min-p keeps.
+    static INLINE void describe(const Row& row, const RowSettings& settings, u64 last, u32 picked, Reducer& reducer) {
+        u64 wholes = 0, fractions = 0, lowest = 0;
+        row.for_each(0, last, [&](u64 key, float logit) {
+            const float unrounded = Row::unrounded_weight(row.scaled(logit));
+            const u64 weight = static_cast<u64>(unrounded);
+            if (weight < settings.min_weight) return;
+            wholes += weight;
+            fractions += static_cast<u32>((unrounded - static_cast<float>(weight)) * 0x1p23f);
+            lowest = greater(lowest, key);
+        });
+        const auto add = [](u64 a, u64 b) { return a + b; };
+        wholes = reducer.fold(wholes, add);
+        fractions = reducer.fold(fractions, add);
+        lowest = ~reducer.least(~lowest);
+
+        const auto z_of = [&](u32 token) {
+            const float logit = row.logits[token], z = row.scaled(logit);
+            return rank_key(logit, token) <= last && Row::weight(z) >= settings.min_weight ? z : -INFINITY;
+        };
+        if (threadIdx.x == 0) *settings.survivors = {wholes, fractions, index_of(lowest), z_of(picked)};
+        uint2* likeliest = reinterpret_cast<uint2*>(settings.survivors + 1);
+        for_each_ranked(row.logits, row.count, settings.top_logprobs, reducer, [&](u32 place, u64 key) {
+            if (threadIdx.x == 0) likeliest[place] = uint2{index_of(key), __float_as_uint(z_of(index_of(key)))};
+        });
+    }
+
     static INLINE u32 pick(const float* logits, u32 count, u64 best, const RowSettings& settings, Shared& shared) {
-        if (settings.given != NO_TOKEN) return settings.given;
+        if (settings.given != NO_TOKEN && !settings.survivors) return settings.given;
         if (settings.adjustment_count > 0 || settings.has_mask) {
             adjust(logits, count, settings);
             logits = settings.adjusted;
             best = shared.reducer.least(first_key(logits, count));
             if (!is_finite(value_of(best))) return NO_TOKEN;
         }
-        if (settings.temperature == 0.0) return index_of(best);
-        const Row row = {logits, count, value_of(best), settings.temperature};
-        return index_of(shared.reducer.least(race(row, settings, last_kept(row, settings, shared))));
+        // At temperature 0 only the first token survives, and its z is 0 at any other.
+        const bool is_greedy = settings.temperature == 0.0;
+        const Row row = {logits, count, value_of(best), is_greedy ? 1.0 : settings.temperature};
+        const u64 last = is_greedy ? best : last_kept(row, settings, shared);
+        u32 token = settings.given;
+        if (token == NO_TOKEN) token = index_of(is_greedy ? best : shared.reducer.least(race(row, settings, last)));
+        if (settings.survivors) describe(row, settings, last, token, shared.reducer);
+        return token;
     }
 
     static INLINE void run(const Args& args, Shared& shared) {

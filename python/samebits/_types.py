@@ -38,6 +38,10 @@ class SamplingParams:
     """One of `json` (a schema), `json_object`, `choice`, `regex` and `grammar`, like `{"choice": ["yes", "no"]}`."""
     prompt_logprobs: int | None = None
     """Scores the prompt too, and lists this many of the likeliest tokens at each of its own."""
+    logprobs: int | None = None
+    """Lists this many of the likeliest tokens at each token of the output, in the receipt's `top_logprobs`."""
+    processed_logprobs: bool | None = None
+    """Also reports the distribution that each token was drawn from, after penalties, masks, temperature and filters."""
 
     def _json(self) -> str:
         """The parameters as a request would state them. The native parser judges them."""
@@ -73,11 +77,18 @@ class Receipt(TypedDict, total=False):
     text: str
     finish_reason: Literal["stop", "length"]
     logprobs: list[float]
+    """The model's own, whatever the sampling parameters."""
     step_digests: list[str]
     digest: str
     message: dict[str, Any]
     """The output as an assistant's message, if the conversation has tools or the model reasons."""
     prompt_logprobs: list[dict[str, Any] | None]
+    top_logprobs: list[dict[str, Any]]
+    """For each token, its id and those of the likeliest there, with their `logprob`, `rank` and `decoded_token`."""
+    processed_logprobs: list[float]
+    """Each token's log-probability in the distribution that it was drawn from."""
+    processed_top_logprobs: list[dict[str, Any]]
+    """The `top_logprobs` of those distributions."""
     error: str
 
 

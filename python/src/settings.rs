@@ -5,7 +5,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use samebits::batch::MAX_SAMPLES;
 use samebits::ops::Sampling;
-use samebits::receipt::{Form, Settings};
+use samebits::receipt::{Form, MAX_TOP_LOGPROBS, Settings};
 use samebits::request::{Fields, Refusal, form_of};
 use serde_json::Value;
 
@@ -16,6 +16,9 @@ pub fn settings(params: &Bound<'_, PyAny>) -> PyResult<(Settings, usize)> {
     let json: String = params.call_method0(intern!(params.py(), "_json"))?.extract()?;
     let read = || -> std::result::Result<_, Refusal> {
         let mut fields = Fields::parse(json.as_bytes())?;
+        // Only a file may have `logprobs` in other forms.
+        fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)?;
+        fields.logprob_options()?;
         Ok((fields.settings()?, fields.count("n", 1..=MAX_SAMPLES as usize)?.unwrap_or(1)))
     };
     read().map_err(|Refusal { parameter, message, .. }| {

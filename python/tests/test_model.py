@@ -159,6 +159,8 @@ def test_parameters_are_those_of_files_and_take_their_values(model):
     assert {field.name for field in dataclasses.fields(SamplingParams)} == {
         "n",
         "prompt_logprobs",
+        "logprobs",
+        "processed_logprobs",
         *samebits._native.PARAMETERS,
     }
     given = SamplingParams(

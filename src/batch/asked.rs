@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::MAX_SAMPLES;
 use super::origin::{self, Origin};
-use crate::receipt::Settings;
+use crate::receipt::{LogprobOptions, Settings};
 use crate::request::{Cause, Fields, Input, Member, PROMPT_KEYS, Refusal};
 use crate::text::{Framing, Prompt, Tokenizer};
 use crate::{Error, Result};
@@ -36,15 +36,16 @@ pub struct Stated {
     pub settings: Settings,
     /// Its `n`.
     pub samples: Option<u64>,
-    /// How many of the likeliest tokens it wants at each token of the prompt.
-    pub prompt_logprobs: Option<usize>,
+    /// The lists of log-probabilities that it wants.
+    pub lists: LogprobOptions,
 }
 
 impl Asked {
     /// Reads the entry at this place in the input. Without a tokenizer it is for a server, which takes conversations.
     pub fn read(index: usize, entry: &Entry, framing: &Framing, tokenizer: Option<&Tokenizer>) -> Self {
         let mut origin = Origin { index, ..Origin::default() };
-        let alone = |prompt| Stated { prompt, settings: Settings::default(), samples: None, prompt_logprobs: None };
+        let alone =
+            |prompt| Stated { prompt, settings: Settings::default(), samples: None, lists: LogprobOptions::default() };
         let request = match entry {
             Entry::Text(text) => Input::Text(text.clone()).framed(framing, tokenizer).map(alone),
             Entry::Json(json) => read_json(json, framing, tokenizer, &mut origin),
@@ -67,16 +68,16 @@ fn read_json(json: &str, framing: &Framing, tokenizer: Option<&Tokenizer>, origi
     // Each part is taken before any is judged, so that a line that fails still carries its other keys.
     let prompt = fields.prompt(&framing, tokenizer);
     let (settings, samples) = (fields.settings(), fields.count("n", 1..=MAX_SAMPLES as usize));
-    let prompt_logprobs = fields.prompt_logprobs();
+    let lists = fields.logprob_options();
     for (key, value) in fields.own_keys() {
         // A Batch line may have one key both beside its body and in it.
         let is_taken = extra.iter().any(|(outer, _)| *outer == key);
         extra.push((if is_taken { format!("body.{key}") } else { key }, value));
     }
     origin.extra = origin::object(&extra);
-    let (prompt, settings, samples, prompt_logprobs) = (prompt?, settings?, samples?, prompt_logprobs?);
+    let (prompt, settings, samples, lists) = (prompt?, settings?, samples?, lists?);
     fields.check_rest()?;
-    Ok(Stated { prompt, settings, samples: samples.map(|samples| samples as u64), prompt_logprobs })
+    Ok(Stated { prompt, settings, samples: samples.map(|samples| samples as u64), lists })
 }
 
 /// The request inside a line of OpenAI's Batch form, and the framing that a server would give it.
@@ -88,8 +89,8 @@ fn open_batch_line(mut line: Fields, framing: &Framing, extra: &mut Vec<Member>)
         _ => return Err(Refusal::new(Cause::Value, "url", "must be /v1/chat/completions or /v1/completions")),
     };
     let mut body: Fields = line.require("body")?;
-    // As on the server, any name is answered. The receipt names the real model, and always has log-probabilities.
-    for key in ["model", "stream", "stream_options", "logprobs"] {
+    // As on the server, any name is answered. The receipt names the real model.
+    for key in ["model", "stream", "stream_options"] {
         body.take_raw(key);
     }
     extra.extend(line.own_keys());

@@ -1,7 +1,5 @@
 //! Holding stored receipts to the prompts that they claim to answer.
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 use super::task::Work;
@@ -13,11 +11,6 @@ use crate::text::Prompt;
 use crate::{Error, Result};
 
 const OTHER_PROMPT: &str = "it is for another prompt";
-
-#[derive(Deserialize)]
-struct Scored {
-    prompt_logprobs: Option<IgnoredAny>,
-}
 
 pub(super) struct Matcher<'a> {
     engine: &'a Engine,
@@ -51,9 +44,9 @@ impl<'a> Matcher<'a> {
             let prompt = fitted(work.prompt.clone(), tokenizer)?;
             parameters.steer(&prompt, &receipt.prompt_token_ids, tokenizer)?;
             check_work(&receipt, origin.index, work, (&prompt, &parameters), batch)?;
-            let has_scores =
-                serde_json::from_str(record).is_ok_and(|Scored { prompt_logprobs }| prompt_logprobs.is_some());
-            require(has_scores == work.prompt_logprobs.is_some(), "it has other settings (prompt_logprobs)")?;
+            if let Some(name) = receipt.lists.unanswered(work.lists, self.engine.model().config().vocabulary) {
+                return Err(refusal(&format!("it has other settings ({name})")));
+            }
             require(origin.has_extra_of(&task.origin), "its prompt had other keys or columns beside it")?;
             (self.fingerprint, work.samples)
         };

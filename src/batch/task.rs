@@ -7,7 +7,7 @@ use super::seeds::Seeds;
 use super::{Asked, Entry, Origin, Stated};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Engine, Request};
-use crate::receipt::{Job, Parameters, Settings};
+use crate::receipt::{Job, LogprobOptions, Parameters, Settings};
 use crate::text::{Framing, Prompt, Tokenizer};
 use crate::{Error, Result};
 
@@ -23,6 +23,7 @@ pub struct Batch {
     pub(super) defaults: Settings,
     pub(super) samples: u64,
     pub(super) seeds: Seeds,
+    lists: LogprobOptions,
     checkpoint: Checkpoint,
     tokenizer: Tokenizer,
 }
@@ -43,7 +44,7 @@ pub(super) struct Work {
     /// Whether the seed in `parameters` only stands in for one from the job.
     pub needs_seed: bool,
     pub samples: u64,
-    pub prompt_logprobs: Option<usize>,
+    pub lists: LogprobOptions,
 }
 
 /// One output to make, or why its prompt can't be run.
@@ -54,8 +55,8 @@ pub struct Output {
     pub sample: u64,
     /// What to compute.
     pub job: Result<Job>,
-    /// How many of the likeliest tokens its record lists at each token of the prompt, if it scores the prompt.
-    pub prompt_logprobs: Option<usize>,
+    /// The lists of log-probabilities that its record has.
+    pub lists: LogprobOptions,
     pub(super) tokenizer: Tokenizer,
 }
 
@@ -63,7 +64,7 @@ pub struct Output {
 pub struct Outputs {
     origin: Origin,
     job: Result<Job>,
-    prompt_logprobs: Option<usize>,
+    lists: LogprobOptions,
     tokenizer: Tokenizer,
     samples: Range<u64>,
     done: BTreeSet<u64>,
@@ -75,7 +76,21 @@ impl Batch {
         let (checkpoint, tokenizer) = (engine.model().checkpoint().clone(), engine.tokenizer().clone());
         let last_resort = Settings { max_tokens: Some(DEFAULT_TOKENS), ..Settings::default() };
         let defaults = settings.or(Settings::recommended(&checkpoint)?).or(last_resort);
-        Ok(Self { framing, defaults, samples, seeds: Seeds::new(drawn_seed), checkpoint, tokenizer })
+        Ok(Self {
+            framing,
+            defaults,
+            samples,
+            seeds: Seeds::new(drawn_seed),
+            lists: LogprobOptions::default(),
+            checkpoint,
+            tokenizer,
+        })
+    }
+
+    /// The same job, with these lists of log-probabilities for the prompts that don't say.
+    #[must_use]
+    pub fn with_lists(self, lists: LogprobOptions) -> Self {
+        Self { lists, ..self }
     }
 
     /// The parameters of a first prompt that has none of its own.
@@ -86,15 +101,15 @@ impl Batch {
     /// Reads the entry at this place in the input. A fault is the task's own.
     pub fn read(&self, index: usize, entry: &Entry) -> Task {
         let Asked { origin, request } = Asked::read(index, entry, &self.framing, Some(&self.tokenizer));
-        let work = request.and_then(|Stated { prompt, settings, samples, prompt_logprobs }| {
-            Ok(Work { prompt_logprobs, ..self.work(prompt, settings.or(self.defaults.clone()), samples)? })
+        let work = request.and_then(|Stated { prompt, settings, samples, lists }| {
+            Ok(Work { lists: lists.or(self.lists), ..self.work(prompt, settings.or(self.defaults.clone()), samples)? })
         });
         Task { origin, work, done: BTreeSet::new() }
     }
 
     /// Gives a task its seed, and tokenizes it.
     pub fn start(&mut self, Task { origin, work, done }: Task) -> Outputs {
-        let (samples, prompt_logprobs) = work.as_ref().map_or((1, None), |work| (work.samples, work.prompt_logprobs));
+        let (samples, lists) = work.as_ref().map_or((1, self.lists), |work| (work.samples, work.lists));
         let job = work.and_then(|Work { prompt, mut parameters, needs_seed, .. }| {
             if needs_seed {
                 parameters.seed = self.seeds.draw(origin.index, &prompt);
@@ -103,12 +118,12 @@ impl Batch {
         });
         // The one error follows any samples that there are.
         let samples = if job.is_ok() { 0..samples } else { MAX_SAMPLES..MAX_SAMPLES + 1 };
-        Outputs { origin, job, prompt_logprobs, tokenizer: self.tokenizer.clone(), samples, done }
+        Outputs { origin, job, lists, tokenizer: self.tokenizer.clone(), samples, done }
     }
 
     pub(super) fn work(&self, prompt: Prompt, settings: Settings, samples: Option<u64>) -> Result<Work> {
         let (needs_seed, samples) = (settings.needs_seed(), samples.unwrap_or(self.samples));
-        Ok(Work { prompt, parameters: self.resolve(settings)?, needs_seed, samples, prompt_logprobs: None })
+        Ok(Work { prompt, parameters: self.resolve(settings)?, needs_seed, samples, lists: self.lists })
     }
 
     fn resolve(&self, settings: Settings) -> Result<Parameters> {
@@ -138,24 +153,13 @@ impl Iterator for Outputs {
     fn next(&mut self) -> Option<Output> {
         let sample = self.samples.find(|sample| !self.done.contains(sample))?;
         let job = self.job.as_ref().map(|job| job.sample(sample)).map_err(Error::clone);
-        Some(Output {
-            origin: self.origin.clone(),
-            sample,
-            job,
-            prompt_logprobs: self.prompt_logprobs,
-            tokenizer: self.tokenizer.clone(),
-        })
+        Some(Output { origin: self.origin.clone(), sample, job, lists: self.lists, tokenizer: self.tokenizer.clone() })
     }
 }
 
 impl Output {
     /// The engine's request, with the digests that a receipt needs.
     pub fn request(&self) -> Result<Request> {
-        let request = self.job.as_ref().map(Job::request).map_err(Error::clone)?;
-        Ok(Request {
-            score_prompt: self.prompt_logprobs.is_some(),
-            top_logprobs: self.prompt_logprobs.unwrap_or(0),
-            ..request
-        })
+        self.job.as_ref().map(|job| self.lists.add_to(job.request())).map_err(Error::clone)
     }
 }

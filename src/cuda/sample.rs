@@ -6,7 +6,8 @@ use super::Cuda;
 use super::driver::{Address, narrow};
 use super::view::View;
 use crate::numerics::digest::Digest;
-use crate::ops::{Adjustment, Outcome, Pick, Readout};
+use crate::ops::{Adjustment, Outcome, Pick, Processed, Readout};
+use crate::reference::sample::Total;
 use crate::{Error, Result};
 
 const NO_TOKEN: u32 = u32::MAX;
@@ -23,6 +24,7 @@ struct RowSettings {
     mask: Address,
     adjusted: Address,
     results: Address,
+    survivors: Address,
     key: [u8; 32],
     adjustment_count: u32,
     top_k: u32,
@@ -39,6 +41,49 @@ struct RowSettings {
 struct Scored {
     token: u32,
     logprob: f32,
+}
+
+/// The kernel's `Survivors`. A `Scored` for each of the likeliest tokens follows it, with z for the log-probability.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Survivors {
+    wholes: u64,
+    fractions: u64,
+    last: u32,
+    z: f32,
+}
+
+/// What the kernel writes for one row.
+#[derive(Clone, Copy)]
+struct RowResults {
+    likeliest: usize,
+    is_processed: bool,
+    has_digest: bool,
+}
+
+impl RowResults {
+    fn of(readout: &Readout, logits: View) -> Self {
+        let is_processed = matches!(readout.pick, Pick::Processed { .. });
+        Self { likeliest: readout.top_logprobs.min(logits.cols), is_processed, has_digest: readout.digest }
+    }
+
+    /// The bytes of the pick and the likeliest tokens, and then those about the survivors.
+    fn bytes(self) -> [usize; 2] {
+        let likeliest = self.likeliest * size_of::<Scored>();
+        [size_of::<Scored>() + likeliest, if self.is_processed { size_of::<Survivors>() + likeliest } else { 0 }]
+    }
+}
+
+fn processed(bytes: &[u8]) -> Processed {
+    let (survivors, likeliest) = bytes.split_at(size_of::<Survivors>());
+    let Survivors { wholes, fractions, last, z } = bytemuck::pod_read_unaligned(survivors);
+    let log_total = Total { wholes, fractions }.log();
+    let likeliest = cast_slice::<_, Scored>(likeliest).iter().filter(|scored| scored.logprob.is_finite());
+    Processed {
+        logprob: Total::logprob(z, log_total),
+        top_logprobs: likeliest.map(|scored| (scored.token, Total::logprob(scored.logprob, log_total))).collect(),
+        last_survivor: last,
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -81,15 +126,17 @@ struct SamplerBatch {
 
 impl SamplerBatch {
     fn add(&mut self, readout: &Readout, logits: View) {
-        let top_logprobs = readout.top_logprobs.min(logits.cols);
-        let results = Address(self.result_bytes as u64);
-        self.result_bytes += (1 + top_logprobs) * size_of::<Scored>();
-        let common =
-            RowSettings { results, top_logprobs: top_logprobs as u32, given: NO_TOKEN, ..RowSettings::zeroed() };
-        let draw = match &readout.pick {
-            Pick::Given(token) => return self.settings.push(RowSettings { given: *token, ..common }),
-            Pick::Sample(draw) => draw,
+        let row = RowResults::of(readout, logits);
+        let [own_bytes, survivor_bytes] = row.bytes();
+        let common = RowSettings {
+            results: Address(self.result_bytes as u64),
+            survivors: Address(if row.is_processed { (self.result_bytes + own_bytes) as u64 } else { 0 }),
+            top_logprobs: row.likeliest as u32,
+            given: readout.pick.given().unwrap_or(NO_TOKEN),
+            ..RowSettings::zeroed()
         };
+        self.result_bytes += own_bytes + survivor_bytes;
+        let Some(draw) = readout.pick.draw() else { return self.settings.push(common) };
         self.settings.push(RowSettings {
             temperature: draw.temperature,
             top_p: draw.top_p,
@@ -118,12 +165,11 @@ impl SamplerBatch {
 /// A batch for which the sampler has been launched. It is in the working memory, until the next op.
 pub struct Sampled {
     settings: Address,
-    /// Each row's pick and likeliest tokens, and then the digests.
+    /// Each row's results, and then the digests.
     results: Address,
     scored_bytes: usize,
     digests: usize,
-    /// For each row, how many likeliest tokens it has, and whether it has a digest.
-    rows: Vec<(usize, bool)>,
+    rows: Vec<RowResults>,
 }
 
 impl Sampled {
@@ -133,14 +179,22 @@ impl Sampled {
 
     /// `bytes` are those of `range`.
     fn outcomes(&self, bytes: &[u8]) -> Vec<Result<Outcome>> {
-        let (scored, digests) = bytes.split_at(self.scored_bytes);
-        let mut scored = cast_slice::<_, Scored>(scored).iter().map(|scored| (scored.token, scored.logprob));
+        let (mut rest, digests) = bytes.split_at(self.scored_bytes);
         let mut digests = digests.as_chunks().0.iter().copied().map(Digest);
-        let outcome = |&(likeliest, has_digest): &(usize, bool)| {
-            let (token, logprob) = scored.next().expect("each row has a pick");
-            let top_logprobs = scored.by_ref().take(likeliest).collect();
-            let digest = if has_digest { digests.next() } else { None };
-            if token == NO_TOKEN { Err(Error::Logits) } else { Ok(Outcome { token, logprob, top_logprobs, digest }) }
+        let outcome = |row: &RowResults| {
+            let [own, survivors] = row.bytes().map(|len| rest.split_off(..len).expect("each row has its results"));
+            let digest = if row.has_digest { digests.next() } else { None };
+            let (pick, likeliest) = cast_slice::<_, Scored>(own).split_first().expect("each row has a pick");
+            if pick.token == NO_TOKEN {
+                return Err(Error::Logits);
+            }
+            Ok(Outcome {
+                token: pick.token,
+                logprob: pick.logprob,
+                top_logprobs: likeliest.iter().map(|scored| (scored.token, scored.logprob)).collect(),
+                digest,
+                processed: row.is_processed.then(|| processed(survivors).into()),
+            })
         };
         self.rows.iter().map(outcome).collect()
     }
@@ -190,6 +244,9 @@ impl Cuda {
             row_settings.mask.0 += masks.0;
             row_settings.adjusted.0 += adjusted.0;
             row_settings.results.0 += results.0;
+            if row_settings.survivors.0 != 0 {
+                row_settings.survivors.0 += results.0;
+            }
         }
         let uploads = [
             cast_slice(&batch.settings),
@@ -203,7 +260,7 @@ impl Cuda {
         self.launch("sample", logits.rows, logits.cols.div_ceil(16), args)?;
         self.hash(DigestArgs { logits, rows, nodes, digests, count: narrow(hashed.len())?, leaves: leaves as u32 })?;
 
-        let rows = readouts.iter().map(|readout| (readout.top_logprobs.min(logits.cols), readout.digest)).collect();
+        let rows = readouts.iter().map(|readout| RowResults::of(readout, logits)).collect();
         Ok(Sampled { settings, results, scored_bytes: batch.result_bytes, digests: hashed.len(), rows })
     }
 

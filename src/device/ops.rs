@@ -3,8 +3,8 @@
 use super::Device;
 use crate::Result;
 use crate::ops::{
-    Epilogue, Experts, Format, Indices, MAX_VOCABULARY, Norm, Outcome, Pick, Readout, Reduction, Shape, Softmax,
-    Tensor, Weights,
+    Epilogue, Experts, Format, Indices, MAX_VOCABULARY, Norm, Outcome, Readout, Reduction, Shape, Softmax, Tensor,
+    Weights,
 };
 
 impl Device {
@@ -150,10 +150,8 @@ impl Device {
             format!("the rows of {shape} must have from 1 to {MAX_VOCABULARY} logits")
         })?;
         for readout in readouts {
-            let highest = match &readout.pick {
-                Pick::Sample(draw) => draw.adjustments.last().map_or(0, |adjustment| adjustment.token),
-                Pick::Given(token) => *token,
-            };
+            let adjusted = readout.pick.draw().and_then(|draw| draw.adjustments.last()).map(|last| last.token);
+            let highest = adjusted.max(readout.pick.given()).unwrap_or(0);
             check.that((highest as usize) < shape.cols, || format!("token {highest} is outside the logits {shape}"))?;
         }
         Ok(())

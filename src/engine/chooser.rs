@@ -8,7 +8,7 @@ use crate::text::{Follower, Tokenizer};
 use crate::{Error, Result};
 
 #[derive(Clone)]
-pub(super) struct Chooser {
+pub(crate) struct Chooser {
     sampler: Sampler,
     follower: Option<Follower>,
     /// The tokens that end the output.
@@ -22,15 +22,35 @@ pub(super) struct Chooser {
 
 impl Chooser {
     pub fn new(request: &Request, tokenizer: &Tokenizer, vocabulary: usize) -> Result<Self> {
+        Self::with_end_tokens(request, tokenizer.end_tokens(), Some(tokenizer), vocabulary)
+    }
+
+    /// For a model with these end tokens. Only a constraint needs its tokenizer.
+    pub fn with_end_tokens(
+        request: &Request,
+        of_model: &[u32],
+        tokenizer: Option<&Tokenizer>,
+        vocabulary: usize,
+    ) -> Result<Self> {
         check_tokens("stop_token_ids", &request.stop_token_ids, vocabulary)?;
-        let end_tokens = request.end_tokens(tokenizer);
+        let end_tokens = request.end_tokens(of_model);
         if request.structured_outputs.is_some() && end_tokens.is_empty() {
             let problem = "needs a token that ends the output, so it can't go with ignore_eos".into();
             return Err(Error::Parameter { name: "structured_outputs", problem });
         }
+        let follower = match (&request.structured_outputs, tokenizer) {
+            (None, _) => None,
+            (Some(constraint), Some(tokenizer)) => Some(constraint.follow(tokenizer)?),
+            (Some(_), None) => {
+                return Err(Error::Parameter {
+                    name: "structured_outputs",
+                    problem: "needs the model's tokenizer".into(),
+                });
+            }
+        };
         let mut chooser = Self {
             sampler: Sampler::new(&request.sampling, vocabulary, &request.prompt, request.sample)?,
-            follower: request.structured_outputs.as_ref().map(|constraint| constraint.follow(tokenizer)).transpose()?,
+            follower,
             end_tokens,
             tokens_owed: request.min_tokens,
             vocabulary,

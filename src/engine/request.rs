@@ -35,6 +35,8 @@ pub struct Request {
     pub starts_message: bool,
     /// How many of the likeliest tokens each step reports.
     pub top_logprobs: usize,
+    /// Whether each generated token also reports the distribution that it was drawn from, in [`Outcome::processed`].
+    pub processed_logprobs: bool,
     /// Whether to hash each step's logits, and chain the hashes into the run's digest.
     pub digests: bool,
     /// Whether to report the log-probability of each prompt token after the first.
@@ -65,6 +67,7 @@ impl Request {
             stop_token_ids: Vec::new(),
             starts_message: false,
             top_logprobs: 0,
+            processed_logprobs: false,
             digests: false,
             score_prompt: false,
             expected: Vec::new(),
@@ -74,9 +77,9 @@ impl Request {
         }
     }
 
-    /// The tokens that end its output.
-    pub(crate) fn end_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
-        [if self.ignore_eos { &[] } else { tokenizer.end_tokens() }, &self.stop_token_ids].concat()
+    /// The tokens that end its output, on a model with these end tokens.
+    pub(crate) fn end_tokens(&self, of_model: &[u32]) -> Vec<u32> {
+        [if self.ignore_eos { &[] } else { of_model }, &self.stop_token_ids].concat()
     }
 
     /// What turns its output into text.

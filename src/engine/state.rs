@@ -26,6 +26,7 @@ pub(super) struct RequestState {
     text: TextStream,
     digest: Option<Digest>,
     top_logprobs: usize,
+    processed_logprobs: bool,
     /// The whole expected output; empty once it has proved wrong.
     expected: Vec<u32>,
     drafter: Option<Drafter>,
@@ -52,6 +53,7 @@ impl RequestState {
             text,
             digest: request.digests.then(|| Digest::of_prompt(&request.prompt)),
             top_logprobs: request.top_logprobs,
+            processed_logprobs: request.processed_logprobs,
             expected: request.expected,
             drafter: request.speculation.then(Drafter::new),
             behind: 0,
@@ -150,7 +152,11 @@ impl RequestState {
             if let Some(drafted) = row.checked_sub(self.tokens.len()).map(|index| self.draft[index]) {
                 ahead.take_if(|ahead| !ahead.may_continue_with(drafted) || ahead.to_mut().accept(drafted).is_err());
             }
-            ahead.as_ref().map_or(Pick::Given(0), |ahead| Pick::Sample(ahead.draw()))
+            match ahead.as_ref().map(|ahead| ahead.draw()) {
+                None => Pick::Given(0),
+                Some(draw) if self.processed_logprobs => Pick::Processed { draw, given: None },
+                Some(draw) => Pick::Sample(draw),
+            }
         };
         let readout = |row| Readout { pick: pick(row), top_logprobs: self.top_logprobs, digest: self.digest.is_some() };
         (self.next_readout..slot.start + slot.rows).map(readout).collect()

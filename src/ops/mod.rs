@@ -29,10 +29,10 @@ pub use delta_net::{
     DeltaNet, DeltaNetLayout, DeltaNetShape, MAX_DELTA_NET_DIM, MAX_TAPS, Recurrence, Recurrences, Save,
 };
 pub use rescale::{Gate, GateForm, Rescale};
+pub(crate) use sampling::WEIGHT_ONE;
 #[cfg(feature = "engine")]
 pub(crate) use sampling::check_tokens;
-pub(crate) use sampling::{Adjustment, WEIGHT_ONE};
-pub use sampling::{Draw, MAX_VOCABULARY, Outcome, Pick, Readout, Sampler, Sampling};
+pub use sampling::{Adjustment, Draw, MAX_VOCABULARY, Outcome, Pick, Processed, Readout, Sampler, Sampling};
 pub(crate) use tensor::Data;
 pub use tensor::{Format, Indices, Shape, Tensor};
 pub use token_mask::TokenMask;

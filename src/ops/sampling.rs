@@ -94,8 +94,10 @@ pub(crate) fn check_tokens<'a>(
 /// What the bias and the penalties need to know of one token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(crate) struct Adjustment {
+pub struct Adjustment {
+    /// The token.
     pub token: u32,
+    /// Its bias, which is -infinity if it is suppressed.
     pub bias: f32,
     /// 1 if the token is in the prompt, else 0.
     pub in_prompt: u32,
@@ -133,6 +135,36 @@ impl Draw {
     #[must_use]
     pub fn within(self, mask: Option<Arc<TokenMask>>) -> Self {
         Self { mask, ..self }
+    }
+
+    /// What divides the logits; 0 takes the likeliest token.
+    pub fn temperature(&self) -> f64 {
+        self.temperature
+    }
+
+    /// [`Sampling::repetition_penalty`].
+    pub fn repetition_penalty(&self) -> f32 {
+        self.repetition_penalty
+    }
+
+    /// [`Sampling::frequency_penalty`].
+    pub fn frequency_penalty(&self) -> f32 {
+        self.frequency_penalty
+    }
+
+    /// [`Sampling::presence_penalty`].
+    pub fn presence_penalty(&self) -> f32 {
+        self.presence_penalty
+    }
+
+    /// The tokens whose logits a bias or a penalty may change, in ascending order.
+    pub fn adjustments(&self) -> &[Adjustment] {
+        &self.adjustments
+    }
+
+    /// The only tokens that may be chosen; `None` for any.
+    pub fn mask(&self) -> Option<&TokenMask> {
+        self.mask.as_deref()
     }
 
     /// Whether it chooses from other logits than the model's own.
@@ -208,6 +240,32 @@ pub enum Pick {
     Sample(Draw),
     /// It is known, and only its log-probability is wanted.
     Given(u32),
+    /// The outcome also describes the distribution that the sampler draws from.
+    Processed {
+        /// What makes that distribution.
+        draw: Draw,
+        /// The token, if it is known. Otherwise the sampler chooses it.
+        given: Option<u32>,
+    },
+}
+
+impl Pick {
+    /// Its draw, if it has one.
+    pub(crate) fn draw(&self) -> Option<&Draw> {
+        match self {
+            Self::Sample(draw) | Self::Processed { draw, .. } => Some(draw),
+            Self::Given(_) => None,
+        }
+    }
+
+    /// Its token, if that is known.
+    pub(crate) fn given(&self) -> Option<u32> {
+        match *self {
+            Self::Sample(_) => None,
+            Self::Given(token) => Some(token),
+            Self::Processed { given, .. } => given,
+        }
+    }
 }
 
 /// What to read from one row of logits.
@@ -232,4 +290,17 @@ pub struct Outcome {
     pub top_logprobs: Vec<(u32, f32)>,
     /// The row's digest, if it was asked for.
     pub digest: Option<Digest>,
+    /// What [`Pick::Processed`] asks for.
+    pub processed: Option<Box<Processed>>,
+}
+
+/// The distribution that a draw samples: after the bias, the penalties, the mask, the temperature and the filters.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Processed {
+    /// The log-probability of the outcome's token. It is -infinity for a given token that the draw can't give.
+    pub logprob: f32,
+    /// The survivors among the [`Readout::top_logprobs`] first tokens, by the rank of their adjusted logits.
+    pub top_logprobs: Vec<(u32, f32)>,
+    /// The last survivor in that order.
+    pub last_survivor: u32,
 }

@@ -37,7 +37,7 @@ fn reader(
 ) -> Result<Option<AnswerReader>> {
     let Prompt::Chat(chat) = prompt else { return Ok(None) };
     let request = job::request(prompt, Vec::new(), parameters);
-    let (text, end_tokens) = (request.text_stream(tokenizer)?, request.end_tokens(tokenizer));
+    let (text, end_tokens) = (request.text_stream(tokenizer)?, request.end_tokens(tokenizer.end_tokens()));
     AnswerReader::new(chat, ids, tokenizer, text, end_tokens, request.min_tokens)
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, ModelIdentity, NumericsIdentity, Parameters};
+use super::{Identity, LogprobLists, ModelIdentity, NumericsIdentity, Parameters, v1};
 use crate::engine::Completion;
 use crate::text::Prompt;
 use crate::{Error, Result};
@@ -39,6 +39,9 @@ pub struct Receipt {
     pub step_digests: Vec<String>,
     /// The prompt's digest, chained with each step's full digest and token.
     pub digest: String,
+    /// What its record listed beside it, for verification to check too. Writing a receipt leaves these out.
+    #[serde(skip)]
+    pub lists: LogprobLists,
 }
 
 impl Receipt {
@@ -54,8 +57,16 @@ impl Receipt {
             Ok(version) if !(1..=VERSION).contains(&version) => Err(Error::Request(format!(
                 "the receipt's version is {version}, and this release reads only versions 1 to {VERSION}"
             ))),
-            _ => parsed.map_err(|error| Error::Request(format!("not a receipt: {}", without_line(&error)))),
+            _ => parsed.map_err(not_a_receipt)?.with_lists(json),
         }
+    }
+
+    /// Takes its [`lists`](Self::lists) from a JSON object. Beside a receipt of version 1, such keys are the user's own.
+    pub fn with_lists(self, json: &str) -> Result<Self> {
+        if self.version == v1::VERSION {
+            return Ok(self);
+        }
+        Ok(Self { lists: serde_json::from_str(json).map_err(not_a_receipt)?, ..self })
     }
 
     /// What it says that it was made with.
@@ -65,8 +76,8 @@ impl Receipt {
 }
 
 /// A receipt is one line of a file, in which serde_json's "line 1" would mislead.
-fn without_line(error: &serde_json::Error) -> String {
-    error.to_string().replace(" at line 1 column ", " at column ")
+fn not_a_receipt(error: serde_json::Error) -> Error {
+    Error::Request(format!("not a receipt: {}", error.to_string().replace(" at line 1 column ", " at column ")))
 }
 
 pub(super) fn step_digests(completion: &Completion) -> Vec<String> {

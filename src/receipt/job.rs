@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::format::step_digests;
-use super::{Identity, Parameters, Receipt, VERSION, fitted};
+use super::{Identity, LogprobLists, Parameters, Receipt, VERSION, fitted};
 use crate::engine::{Completion, Request};
 use crate::text::{Constraint, ConstraintForm, Prompt, Tokenizer};
 use crate::{Error, Result};
@@ -79,6 +79,7 @@ impl Job {
             logprobs: completion.steps.iter().map(|step| step.logprob).collect(),
             step_digests: step_digests(completion),
             digest: digest.to_string(),
+            lists: LogprobLists::default(),
         })
     }
 }

@@ -15,11 +15,13 @@
 //! ```
 
 mod answer;
+mod draws;
 mod format;
 mod identity;
 mod job;
+mod lists;
 mod parameters;
-mod prompt_logprobs;
+mod ranked;
 mod score;
 mod settings;
 pub(crate) mod v1;
@@ -30,8 +32,9 @@ pub(crate) use answer::fitted;
 pub use format::{Receipt, VERSION};
 pub use identity::{Identity, ModelIdentity, NumericsIdentity};
 pub use job::Job;
+pub use lists::{LogprobLists, LogprobOptions};
 pub use parameters::{Declaration, PARAMETERS, Parameters, Settings};
-pub use prompt_logprobs::{MAX_TOP_LOGPROBS, PromptLogprobs};
+pub use ranked::{MAX_TOP_LOGPROBS, PromptLogprobs, Ranked};
 pub use score::Score;
 pub(crate) use settings::TRANSFORMERS_ONLY;
 pub use values::Form;

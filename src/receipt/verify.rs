@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::fmt::{self, Debug};
 
 use super::format::step_digests;
-use super::{Identity, Receipt, job, v1};
+use super::{Identity, LogprobLists, Ranked, Receipt, job, v1};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Completion, Engine, Queue, Request};
 use crate::text::{Prompt, Tokenizer};
@@ -34,7 +34,7 @@ pub enum Verdict {
 pub struct Mismatch {
     /// The field, as the receipt spells it.
     pub field: &'static str,
-    /// The step of the output, from 0, if the field has one for each.
+    /// The step of the output, or the place in the prompt, from 0, if the field has one for each.
     pub step: Option<usize>,
     /// What the receipt says.
     pub recorded: String,
@@ -108,7 +108,7 @@ impl<'a, T> Verifier<'a, T> {
         // A token outside the vocabulary can't be a draft. It is found as a token that the sampler doesn't choose.
         let vocabulary = self.engine.model().config().vocabulary;
         let expected = receipt.token_ids.iter().copied().take_while(|&token| (token as usize) < vocabulary).collect();
-        let request = Request { digests: true, expected, ..request };
+        let request = receipt.lists.options().add_to(Request { digests: true, expected, ..request });
         self.recomputing.push_with(self.engine, receipt, Ok(request), &tokenizer);
         self.waiting.push_back((tag, None));
     }
@@ -149,9 +149,9 @@ impl<'a, T> Verifier<'a, T> {
             Some(verdict) => verdict,
             None => match self.recomputing.pop()? {
                 (_, Err(error)) => Verdict::Failed(error),
-                (receipt, Ok(run)) => {
-                    check_outputs(&receipt, &run).map_or_else(Verdict::Diverged, |()| Verdict::Verified)
-                }
+                (receipt, Ok(run)) => check_outputs(&receipt, &run)
+                    .and_then(|()| check_lists(&receipt.lists, &run, self.engine.tokenizer()))
+                    .map_or_else(Verdict::Diverged, |()| Verdict::Verified),
             },
         };
         self.waiting.pop_front().map(|(tag, _)| (tag, verdict))
@@ -220,6 +220,45 @@ fn check_outputs(receipt: &Receipt, run: &Completion) -> Result<(), Mismatch> {
     same_text("text", &receipt.text, &run.text)?;
     same_if_any("finish_reason", None, Some(&*receipt.finish_reason), run.finish.as_ref().map(|finish| finish.name()))?;
     same("digest", None, &receipt.digest, &run.digest.unwrap_or_default().to_string())
+}
+
+fn check_lists(recorded: &LogprobLists, run: &Completion, tokenizer: &Tokenizer) -> Result<(), Mismatch> {
+    let actual = LogprobLists::new(recorded.options(), run, tokenizer);
+    same_list(&recorded.prompt_logprobs, &actual.prompt_logprobs, |at, recorded, actual| {
+        same_ranked("prompt_logprobs", at, recorded.and_then(Option::as_ref), actual.and_then(Option::as_ref))?;
+        same_if_any("prompt_logprobs", at, recorded, actual)
+    })?;
+    same_list(&recorded.top_logprobs, &actual.top_logprobs, |at, recorded, actual| {
+        same_ranked("top_logprobs", at, recorded, actual)
+    })?;
+    same_list(&recorded.processed_logprobs, &actual.processed_logprobs, |at, recorded, actual| {
+        same_if_any("processed_logprobs", at, recorded, actual)
+    })?;
+    same_list(&recorded.processed_top_logprobs, &actual.processed_top_logprobs, |at, recorded, actual| {
+        same_ranked("processed_top_logprobs", at, recorded, actual)
+    })
+}
+
+/// Checks each item of a list, if one was recorded.
+fn same_list<V>(
+    recorded: &Option<Vec<V>>,
+    actual: &Option<Vec<V>>,
+    check: impl Fn(Option<usize>, Option<&V>, Option<&V>) -> Result<(), Mismatch>,
+) -> Result<(), Mismatch> {
+    let (Some(recorded), actual) = (recorded, actual.as_deref().unwrap_or_default()) else { return Ok(()) };
+    (0..recorded.len().max(actual.len())).try_for_each(|step| check(Some(step), recorded.get(step), actual.get(step)))
+}
+
+/// A mismatch shows only the first token that differs.
+fn same_ranked(
+    field: &'static str,
+    step: Option<usize>,
+    recorded: Option<&Ranked>,
+    actual: Option<&Ranked>,
+) -> Result<(), Mismatch> {
+    let (Some(recorded), Some(actual)) = (recorded, actual) else { return same_if_any(field, step, recorded, actual) };
+    let Some(token) = recorded.first_not_in(actual).or(actual.first_not_in(recorded)) else { return Ok(()) };
+    same(field, step, &recorded.only(token), &actual.only(token))
 }
 
 fn same_text(field: &'static str, recorded: &str, actual: &str) -> Result<(), Mismatch> {

@@ -4,9 +4,9 @@ use rand_chacha::rand_core::Rng;
 
 use super::{argmax, log_softmax};
 use crate::numerics::digest::Digest;
-use crate::numerics::math::exp;
+use crate::numerics::math::{exp, log, log_near_one};
 use crate::numerics::noise::gumbel;
-use crate::ops::{Adjustment, Draw, Outcome, Pick, Readout, WEIGHT_ONE};
+use crate::ops::{Adjustment, Draw, Outcome, Pick, Processed, Readout, WEIGHT_ONE};
 use crate::{Error, Result};
 
 /// Draws a token: the survivor with the highest sum of scaled logit and Gumbel noise, the lowest id on a tie.
@@ -27,8 +27,12 @@ pub fn distribution(logits: &[f32], draw: &Draw) -> Result<Vec<(u32, f64)>> {
 pub fn read_out(logits: &[f32], readout: &Readout) -> Result<Outcome> {
     best(logits)?;
     let token = match &readout.pick {
-        Pick::Sample(draw) => sample(logits, draw)?,
-        Pick::Given(token) => *token,
+        Pick::Sample(draw) | Pick::Processed { draw, given: None } => sample(logits, draw)?,
+        Pick::Given(token) | Pick::Processed { given: Some(token), .. } => *token,
+    };
+    let processed = match &readout.pick {
+        Pick::Processed { draw, .. } => Some(processed(&survivors(logits, draw)?, token, readout.top_logprobs).into()),
+        Pick::Sample(_) | Pick::Given(_) => None,
     };
     let logprobs = log_softmax(logits);
     let top = ranking(logits).into_iter().take(readout.top_logprobs);
@@ -37,11 +41,57 @@ pub fn read_out(logits: &[f32], readout: &Readout) -> Result<Outcome> {
         logprob: logprobs[token as usize],
         top_logprobs: top.map(|token| (token as u32, logprobs[token])).collect(),
         digest: readout.digest.then(|| Digest::of_logits(logits)),
+        processed,
     })
+}
+
+/// A weight is at least 1 and has an f32's 24 bits, so this many bits after its point hold all that rounding drops.
+pub(crate) const FRACTION_BITS: u32 = 23;
+
+/// The exact sum of e^z * 2^40 over the survivors. Both parts are integers, so their order doesn't matter.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Total {
+    /// The sum of their weights.
+    pub wholes: u64,
+    /// The sum of what rounding those down dropped, in units of 2^-23.
+    pub fractions: u64,
+}
+
+impl Total {
+    /// The logarithm of the sum of e^z. The likeliest token's 1 is taken off before any rounding, so the result is
+    /// accurate however little the others add.
+    pub fn log(self) -> f32 {
+        let others = (u128::from(self.wholes - WEIGHT_ONE) << FRACTION_BITS) + u128::from(self.fractions);
+        let others = others as f32 / (WEIGHT_ONE << FRACTION_BITS) as f32;
+        if others < 0.25 { log_near_one(others) } else { log(1.0 + others) }
+    }
+
+    /// The log-probability of a scaled logit. It is never -0, whichever zero the highest logit is.
+    pub fn logprob(z: f32, log_total: f32) -> f32 {
+        z + 0.0 - log_total
+    }
+}
+
+fn processed(survivors: &[Candidate], token: u32, top: usize) -> Processed {
+    let mut total = Total::default();
+    for survivor in survivors {
+        total.wholes += survivor.weight;
+        total.fractions += ((exp(survivor.z) * WEIGHT_ONE as f32).fract() * (1 << FRACTION_BITS) as f32) as u64;
+    }
+    let log_total = total.log();
+    let scored = |survivor: &Candidate| (survivor.token as u32, Total::logprob(survivor.z, log_total));
+    let own = survivors.iter().find(|survivor| survivor.token == token as usize);
+    Processed {
+        logprob: own.map_or(f32::NEG_INFINITY, |survivor| scored(survivor).1),
+        top_logprobs: survivors.iter().take_while(|survivor| survivor.place < top).map(scored).collect(),
+        last_survivor: survivors[survivors.len() - 1].token as u32,
+    }
 }
 
 struct Candidate {
     token: usize,
+    /// How many tokens rank before it.
+    place: usize,
     z: f32,
     weight: u64,
 }
@@ -51,13 +101,13 @@ fn survivors(logits: &[f32], draw: &Draw) -> Result<Vec<Candidate>> {
     adjust(&mut logits, draw);
     let best = best(&logits)?;
     if draw.temperature == 0.0 {
-        return Ok(vec![Candidate { token: best, z: 0.0, weight: WEIGHT_ONE }]);
+        return Ok(vec![Candidate { token: best, place: 0, z: 0.0, weight: WEIGHT_ONE }]);
     }
-    let candidate = |token: usize| {
+    let candidate = |(place, token): (usize, usize)| {
         let z = scaled(logits[token], logits[best], draw.temperature);
-        Candidate { token, z, weight: weight(z) }
+        Candidate { token, place, z, weight: weight(z) }
     };
-    Ok(filter(ranking(&logits).into_iter().map(candidate).collect(), draw))
+    Ok(filter(ranking(&logits).into_iter().enumerate().map(candidate).collect(), draw))
 }
 
 /// Top-k, then top-p on what is left, then min-p, over candidates in rank order. The first always stays.
@@ -149,7 +199,8 @@ mod tests {
     }
 
     fn kept(weights: &[u64], sampling: Sampling) -> usize {
-        let ranked = weights.iter().enumerate().map(|(token, &weight)| Candidate { token, z: 0.0, weight });
+        let ranked =
+            weights.iter().enumerate().map(|(token, &weight)| Candidate { token, place: token, z: 0.0, weight });
         filter(ranked.collect(), &draw(sampling)).len()
     }
 

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::{Cause, Refusal, json, names};
 use crate::receipt::values::{complaint, whole};
-use crate::receipt::{MAX_TOP_LOGPROBS, PARAMETERS, Settings};
+use crate::receipt::{LogprobOptions, MAX_TOP_LOGPROBS, PARAMETERS, Settings};
 
 const MAX_KEYS: usize = 4096;
 
@@ -85,6 +85,31 @@ impl Fields {
         self.count("prompt_logprobs", 0..=MAX_TOP_LOGPROBS)
     }
 
+    /// Takes `logprobs` in a chat's form: true, with the count of the likeliest tokens in `top_logprobs`.
+    pub fn chat_logprobs(&mut self) -> Result<Option<usize>> {
+        match (self.switch("logprobs")?, self.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0)) {
+            (false, 1..) => Err(Refusal::new(Cause::Value, "top_logprobs", "needs logprobs to be true")),
+            (wanted, top) => Ok(wanted.then_some(top)),
+        }
+    }
+
+    /// Takes the keys that ask for lists of log-probabilities. `logprobs` is a count, or has a chat's form.
+    pub fn logprob_options(&mut self) -> Result<LogprobOptions> {
+        let written = self.0.iter().find(|(key, _)| key == "logprobs").map_or("null", |(_, value)| value.get());
+        let logprobs = match written {
+            "true" | "false" | "null" => self.chat_logprobs(),
+            // A data set's own column.
+            _ if written.starts_with(['[', '{']) => Ok(None),
+            _ => self.count("logprobs", 0..=MAX_TOP_LOGPROBS),
+        };
+        let (prompt_logprobs, processed_logprobs) = (self.prompt_logprobs(), self.take("processed_logprobs"));
+        Ok(LogprobOptions {
+            prompt_logprobs: prompt_logprobs?,
+            logprobs: logprobs?,
+            processed_logprobs: processed_logprobs?,
+        })
+    }
+
     /// Takes every sampling parameter.
     pub fn settings(&mut self) -> Result<Settings> {
         let mut settings = Settings::default();
@@ -117,7 +142,8 @@ impl Fields {
 
     /// The keys that are left and are the user's own, such as a data set's columns.
     pub fn own_keys(&self) -> impl Iterator<Item = Member> {
-        let is_own = |(key, value): &&Member| !names::is_key(key) && names::check_unread(key, value.get()).is_ok();
+        let is_free = |key: &str| !names::is_key(key) || key == "logprobs";
+        let is_own = move |(key, value): &&Member| is_free(key) && names::check_unread(key, value.get()).is_ok();
         self.0.iter().filter(is_own).cloned()
     }
 

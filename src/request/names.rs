@@ -10,18 +10,20 @@ use crate::receipt::{Form, PARAMETERS, TRANSFORMERS_ONLY};
 pub const PROMPT_KEYS: [&str; 3] = ["prompt", "messages", "token_ids"];
 
 /// The other keys that are read, beside the sampling parameters. Those without a form hold text.
-const REQUEST_KEYS: [(&str, Option<Form>); 12] = [
+const REQUEST_KEYS: [(&str, Option<Form>); 14] = [
     ("add_generation_prompt", Some(Form::Switch)),
     ("chat_template_kwargs", Some(Form::Json)),
     ("continue_final_message", Some(Form::Switch)),
     ("max_completion_tokens", Some(Form::Count)),
     ("n", Some(Form::Count)),
     ("parallel_tool_calls", Some(Form::Switch)),
+    ("processed_logprobs", Some(Form::Switch)),
     ("prompt_logprobs", Some(Form::Count)),
     ("reasoning_effort", None),
     ("system", None),
     ("tool_choice", None),
     ("tools", Some(Form::Json)),
+    ("top_logprobs", Some(Form::Count)),
     ("verbosity", None),
 ];
 
@@ -109,7 +111,9 @@ static SPELLINGS: LazyLock<Vec<Spelling>> = LazyLock::new(|| {
 
 /// Whether a line of a file reads this key.
 pub fn is_key(name: &str) -> bool {
-    PROMPT_KEYS.contains(&name) || ["id", "custom_id"].contains(&name) || parameter_keys().any(|(key, _)| key == name)
+    PROMPT_KEYS.contains(&name)
+        || ["id", "custom_id", "logprobs"].contains(&name)
+        || parameter_keys().any(|(key, _)| key == name)
 }
 
 /// Every key that is read, beside the prompt, with its form.
@@ -120,8 +124,9 @@ fn parameter_keys() -> impl Iterator<Item = (&'static str, Option<Form>)> {
 
 /// How a key's value is written in a cell of a sheet; `None` if the cell is its text.
 pub fn form_of(name: &str) -> Option<Form> {
-    let prompts = [("messages", Some(Form::Json)), ("token_ids", Some(Form::TokenIds))];
-    parameter_keys().chain(prompts).find(|&(key, _)| key == name)?.1
+    // `logprobs` is not among the keys whose near spellings are refused, since data sets have columns like `logprob`.
+    let others = [("messages", Form::Json), ("token_ids", Form::TokenIds), ("logprobs", Form::Count)];
+    parameter_keys().chain(others.map(|(key, form)| (key, Some(form)))).find(|&(key, _)| key == name)?.1
 }
 
 /// Whether a server may pass over this key.

@@ -60,6 +60,7 @@ fn request(random: &mut Random, alone: &mut Engine, window: Option<usize>, longe
         ignore_eos: random.below(2) == 0,
         stop: one_of(random, &[vec![], vec![], vec!["ABBA".into(), "BBB".into()]]),
         top_logprobs: random.below(3),
+        processed_logprobs: prompt.len().is_multiple_of(2),
         digests: true,
         score_prompt: random.below(5) == 0,
         prefix_cache: random.below(4) > 0,

@@ -1,7 +1,7 @@
 //! The sampler's distribution and its edges, on the reference and on every vector kernel.
 
 use samebits::device::slices;
-use samebits::ops::{Pick, Readout, Sampler, Sampling, Shape};
+use samebits::ops::{Pick, Processed, Readout, Sampler, Sampling, Shape};
 use samebits::{Device, Error, Numerics, reference};
 
 use crate::devices;
@@ -150,6 +150,50 @@ fn log_probabilities_are_the_models_own() {
     for mut device in devices(Numerics::Portable) {
         let outcome = slices::sample(&mut device, &[0.0, 0.0], sampler(&sampling, 2).draw()).unwrap();
         assert_eq!((outcome.token, outcome.logprob), (1, -std::f32::consts::LN_2));
+    }
+}
+
+fn processed(device: &mut Device, logits: &[f32], sampling: &Sampling, given: u32, top_logprobs: usize) -> Processed {
+    let pick = Pick::Processed { draw: sampler(sampling, logits.len()).draw(), given: Some(given) };
+    let logits = device.tensor(logits, Shape::new(1, logits.len())).unwrap();
+    let outcome = device.read_out(&logits, &[Readout { pick, top_logprobs, digest: false }]).unwrap().remove(0);
+    *outcome.unwrap().processed.unwrap()
+}
+
+#[test]
+fn processed_log_probabilities_are_as_accurate_as_an_f32_near_1_and_near_0() {
+    // Behind a lead of 26, the others have weights of 1 to 5, of which rounding down would lose a fifth.
+    for (others, lead, temperature) in
+        [(1, 27.0, 1.0), (5000, 26.0, 1.0), (5000, 6.0, 0.5), (5000, 0.0, 0.7), (3, 2.0, 1.0)]
+    {
+        let logits: Vec<f32> = [lead].into_iter().chain((0..others).map(|i| (i % 17) as f32 * -0.1)).collect();
+        let z = |token: usize| f64::from(((f64::from(logits[token]) - f64::from(lead)) / temperature) as f32);
+        let log_total = (1..=others).map(|token| z(token).exp()).sum::<f64>().ln_1p();
+        for mut device in devices(Numerics::Portable) {
+            for token in [0, others] {
+                let sampling = Sampling { temperature, ..Sampling::default() };
+                let logprob = processed(&mut device, &logits, &sampling, token as u32, 0).logprob;
+                let error = (f64::from(logprob) / (z(token) - log_total) - 1.0).abs();
+                assert!(error < 3e-7, "{error:e} for token {token} behind {lead} on {}", device.name());
+            }
+        }
+    }
+}
+
+#[test]
+fn only_survivors_have_a_processed_log_probability() {
+    let (logits, half) = ([1.0, 5.0, 3.0, 3.0, 9.0, 3.0], -std::f32::consts::LN_2);
+    let biased = Sampling { logit_bias: [(1, -2.0)].into(), suppress_tokens: vec![4], ..Sampling::default() };
+    for mut device in devices(Numerics::Portable) {
+        for sampling in [Sampling { top_k: 2, ..biased.clone() }, Sampling { top_p: 0.4, ..biased.clone() }] {
+            for (given, logprob) in [(0, MASKED), (1, half), (2, half), (3, MASKED), (4, MASKED)] {
+                let expected = Processed { logprob, top_logprobs: vec![(1, half), (2, half)], last_survivor: 2 };
+                assert_eq!(processed(&mut device, &logits, &sampling, given, 5), expected, "{sampling:?}");
+            }
+        }
+        assert_eq!(processed(&mut device, &logits, &Sampling { min_p: 0.5, ..biased.clone() }, 0, 0).last_survivor, 5);
+        let certain = Processed { logprob: 0.0, top_logprobs: vec![(4, 0.0)], last_survivor: 4 };
+        assert_eq!(processed(&mut device, &logits, &Sampling::greedy(), 4, 5), certain);
     }
 }
 

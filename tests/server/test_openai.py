@@ -207,3 +207,25 @@ def test_models_health_and_metrics(client):
     assert after["samebits_output_tokens_total"] - before["samebits_output_tokens_total"] == usage.completion_tokens
     first_tokens = "samebits_time_to_first_token_seconds_count"
     assert after[first_tokens] - before[first_tokens] == 1
+
+
+def test_processed_logprobs_are_those_of_generate_and_verify_checks_them(client):
+    [record] = generate(**SAMPLED, top_p=0.8, logprobs=2, processed_logprobs=True)
+    request = CHAT | SAMPLED | {"top_p": 0.8, "extra_body": {"processed_logprobs": True, "receipt": True}}
+    whole = client.chat.completions.create(**request, logprobs=True, top_logprobs=2).to_dict()
+    for key in ["processed_logprobs", "processed_top_logprobs"]:
+        assert whole["choices"][0][key] == record[key]
+    assert [token["logprob"] for token in whole["choices"][0]["logprobs"]["content"]] == record["logprobs"]
+    chunks = [chunk.to_dict() for chunk in client.chat.completions.create(**request, stream=True)]
+    streamed = [logprob for chunk in chunks for logprob in chunk["choices"][0]["processed_logprobs"]]
+    assert streamed == record["processed_logprobs"]
+
+    saved = [json.dumps(response) for response in [whole, *chunks]]
+    whole["choices"][0]["processed_logprobs"][3] -= 1
+    lines = "\n".join([*saved, json.dumps(whole)])
+    done = subprocess.run(
+        [BINARY, "verify", "-", "--model", MODEL, "--json"], input=lines, text=True, capture_output=True, check=False
+    )
+    report = json.loads(done.stdout)
+    assert report["verified"] == 2
+    assert [(problem["field"], problem["step"]) for problem in report["problems"]] == [("processed_logprobs", 3)]

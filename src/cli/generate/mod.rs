@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use samebits::batch::{Batch, MAX_SAMPLES, OutputFile};
 use samebits::engine::{Engine, Queue, Request};
-use samebits::receipt::{Identity, Settings};
+use samebits::receipt::{Identity, LogprobOptions, MAX_TOP_LOGPROBS, Settings};
 
 use self::printer::Printer;
 use self::source::{Prompts, Source};
@@ -22,6 +22,7 @@ use super::sampling::{SamplingArgs, note_unapplied};
 /// Complete one prompt or a file of them
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true))]
+#[command(group = clap::ArgGroup::new("records").multiple(true))]
 pub struct Args {
     /// The prompt, as --prompt takes it
     #[arg(value_name = "TEXT", group = "input")]
@@ -36,11 +37,17 @@ pub struct Args {
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=MAX_SAMPLES))]
     n: u64,
     /// Print one receipt a line, which `samebits verify` can recompute
-    #[arg(long)]
+    #[arg(long, group = "records")]
     json: bool,
     /// Write the receipts to this file, and do only what an earlier run of the same job left undone
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", group = "records")]
     output: Option<PathBuf>,
+    /// Add to each receipt this many of the likeliest tokens at each step
+    #[arg(long, value_name = "K", requires = "records", value_parser = clap::value_parser!(u8).range(..=MAX_TOP_LOGPROBS as i64))]
+    logprobs: Option<u8>,
+    /// Add to each receipt the log-probabilities after penalties, temperature and filters
+    #[arg(long, requires = "records")]
+    processed_logprobs: bool,
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
@@ -65,7 +72,12 @@ pub fn run(args: Args) -> Result<Status> {
     let mut engine = args.engine.engine(&checkpoint, &args.device)?;
 
     let batch = Batch::new(&engine, args.chat.framing(), settings, args.n, Settings::random_seed()?)?;
-    let mut source = Source::new(batch, prompts);
+    let lists = LogprobOptions {
+        prompt_logprobs: None,
+        logprobs: args.logprobs.map(usize::from),
+        processed_logprobs: Some(args.processed_logprobs),
+    };
+    let mut source = Source::new(batch.with_lists(lists), prompts);
     if let Some(file) = &mut file {
         source.resume(file, &engine)?;
         if file.kept() > 0 {

@@ -1,5 +1,7 @@
 //! Holding what a server's response, or a record's `message`, shows to the receipt that comes with it.
 
+use std::collections::BTreeMap;
+
 use samebits::receipt::{Mismatch, Receipt};
 use samebits::text::{Answer, Tokenizer, ToolCall};
 use serde_json::Value;
@@ -10,6 +12,8 @@ pub struct Shown {
     answer: Option<Answer>,
     logprobs: Vec<Option<f32>>,
     finish_reason: Option<String>,
+    /// The lists that a record would have under the same keys.
+    lists: BTreeMap<&'static str, Vec<Value>>,
 }
 
 impl Shown {
@@ -37,6 +41,17 @@ impl Shown {
         let logprobs = list(&scores["content"]).map(|token| &token["logprob"]).chain(list(&scores["token_logprobs"]));
         self.logprobs.extend(logprobs.map(|logprob| logprob.as_f64().map(|logprob| logprob as f32)));
         self.finish_reason = choice["finish_reason"].as_str().map(String::from);
+        for key in ["prompt_logprobs", "processed_logprobs", "processed_top_logprobs"] {
+            if let Some(items) = choice[key].as_array() {
+                self.lists.entry(key).or_default().extend_from_slice(items);
+            }
+        }
+    }
+
+    /// The receipt with the lists that were shown, which only recomputing can check.
+    pub fn add_lists(&mut self, receipt: Receipt) -> samebits::Result<Receipt> {
+        let lists = std::mem::take(&mut self.lists);
+        if lists.is_empty() { Ok(receipt) } else { receipt.with_lists(&serde_json::json!(lists).to_string()) }
     }
 
     /// The first thing shown that the receipt doesn't have.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::random::{Random, Values};
 use super::{Case, output, tensor};
 use crate::Result;
-use crate::ops::{Format, Indices, Outcome, Pick, Readout, Sampler, Sampling, Shape, TokenMask};
+use crate::ops::{Format, Indices, Outcome, Pick, Processed, Readout, Sampler, Sampling, Shape, TokenMask};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Logits {
@@ -37,6 +37,7 @@ pub fn cases() -> Vec<Case> {
             cases.push(masks(Shape::new(rows, vocabulary), logits).quick_if(vocabulary == 5));
         }
     }
+    cases.extend([Logits::Flat, Logits::Tied].map(|logits| nuclei(Shape::new(100, 2003), logits)));
     // Around the sizes of BLAKE3's block and its leaf, trees of several shapes, and more leaves than a GPU joins at once.
     for cols in [1, 15, 16, 17, 255, 256, 257, 512, 513, 768, 1024, 1283, 1793, 151_936] {
         cases.push(digests(Shape::new(3, cols)).quick_if([17, 1283].contains(&cols)));
@@ -56,10 +57,25 @@ fn masks(shape: Shape, logits: Logits) -> Case {
                 one_of(random, &[0, u32::MAX, bits, 1 << (bits % 32)])
             });
             let mask = Arc::new(TokenMask::from_words(words.collect()));
-            if let Pick::Sample(draw) = &readout.pick {
-                readout.pick = Pick::Sample(draw.clone().within((row % 4 > 0).then_some(mask)));
+            if let Pick::Sample(draw) | Pick::Processed { draw, .. } = &mut readout.pick {
+                *draw = draw.clone().within((row % 4 > 0).then_some(mask));
             }
         }
+        Ok(device.read_out(&values, &readouts)?.into_iter().flat_map(bits).collect())
+    })
+}
+
+/// Top-p alone, from a few tokens to nearly all. The winner of a whole row often lies outside its nucleus.
+fn nuclei(shape: Shape, logits: Logits) -> Case {
+    Case::new("read_out", format!("{shape} {logits:?}, with top-p"), move |device, random| {
+        let values = tensor(device, &logits.draw(random, shape), shape, Format::Plain)?;
+        let readout = |row: usize| {
+            let sampling = Sampling { top_p: (row + 1) as f64 / (shape.rows + 1) as f64, ..Sampling::default() };
+            let draw = Sampler::new(&sampling, shape.cols, &[], row as u64)?.draw();
+            let pick = if row % 4 == 3 { Pick::Processed { draw, given: None } } else { Pick::Sample(draw) };
+            Ok(Readout { pick, top_logprobs: 0, digest: false })
+        };
+        let readouts = (0..shape.rows).map(readout).collect::<Result<Vec<_>>>()?;
         Ok(device.read_out(&values, &readouts)?.into_iter().flat_map(bits).collect())
     })
 }
@@ -142,13 +158,22 @@ fn readout(random: &mut Random, vocabulary: usize, suppressed: usize) -> Result<
     for _ in 0..random.below(9) {
         sampler.accept(one_of(random, &tokens[4..]));
     }
-    let pick = if random.below(8) == 0 { Pick::Given(tokens[0]) } else { Pick::Sample(sampler.draw()) };
+    let pick = match random.below(8) {
+        0 => Pick::Given(tokens[0]),
+        1 => Pick::Processed { draw: sampler.draw(), given: Some(tokens[0]) },
+        2..5 => Pick::Processed { draw: sampler.draw(), given: None },
+        _ => Pick::Sample(sampler.draw()),
+    };
     Ok(Readout { pick, top_logprobs: one_of(random, &[0, 0, 0, 1, 20]), digest: random.below(2) == 0 })
 }
 
 fn bits(outcome: Result<Outcome>) -> Vec<u32> {
-    let Ok(Outcome { token, logprob, top_logprobs, digest }) = outcome else { return vec![u32::MAX] };
-    let tokens =
-        [(token, logprob)].into_iter().chain(top_logprobs).flat_map(|(token, logprob)| [token, logprob.to_bits()]);
+    let Ok(Outcome { token, logprob, top_logprobs, digest, processed }) = outcome else { return vec![u32::MAX] };
+    let mut scored = [vec![(token, logprob)], top_logprobs].concat();
+    if let Some(Processed { logprob, top_logprobs, last_survivor }) = processed.as_deref() {
+        scored.push((*last_survivor, *logprob));
+        scored.extend(top_logprobs);
+    }
+    let tokens = scored.into_iter().flat_map(|(token, logprob)| [token, logprob.to_bits()]);
     tokens.chain(digest.into_iter().flat_map(|digest| bytemuck::cast::<_, [u32; 8]>(digest.0))).collect()
 }

@@ -51,6 +51,8 @@ pub(super) struct CompletionRequest {
     pub logprobs: Option<usize>,
     /// The same for the prompt's tokens, in vLLM's form.
     pub prompt_logprobs: Option<usize>,
+    /// Whether each choice also has the distribution that its tokens were drawn from.
+    pub processed_logprobs: bool,
     pub echo: bool,
     /// Whether the reply holds receipts.
     pub receipt: bool,
@@ -89,7 +91,7 @@ impl CompletionRequest {
         // Any name is answered, so that a program needs only a new base URL. The response names the real model.
         fields.take::<String>("model")?;
         let (prompts, logprobs, echo) = match endpoint {
-            Endpoint::Chat => (vec![chat(&mut fields, tokenizer)?], chat_logprobs(&mut fields)?, false),
+            Endpoint::Chat => (vec![chat(&mut fields, tokenizer)?], fields.chat_logprobs()?, false),
             Endpoint::Responses => {
                 parsing.grow(json_bytes + body.len())?;
                 repeated = responses::into_chat(&mut fields)?;
@@ -104,6 +106,7 @@ impl CompletionRequest {
             Endpoint::Responses => (1, None),
             _ => (fields.count("n", 1..=MAX_N)?.unwrap_or(1), fields.prompt_logprobs()?),
         };
+        let processed_logprobs = endpoint != Endpoint::Responses && fields.switch("processed_logprobs")?;
         let (receipt, stream) = (fields.switch("receipt")?, fields.switch("stream")?);
         let stream_usage = fields.take::<StreamOptions>("stream_options")?.and_then(|options| options.include_usage);
         let cache_salt = fields.take::<String>("cache_salt")?;
@@ -151,6 +154,7 @@ impl CompletionRequest {
             n,
             logprobs,
             prompt_logprobs,
+            processed_logprobs,
             echo,
             receipt,
             digests,
@@ -226,6 +230,7 @@ impl CompletionRequest {
             cache_scope: self.cache_scope,
             digests: self.digests,
             top_logprobs: self.top_logprobs(),
+            processed_logprobs: self.processed_logprobs,
             score_prompt: self.scores_prompt(choice),
             ..prompt.job.request()
         }
@@ -293,13 +298,6 @@ pub(super) fn chat(fields: &mut Fields, tokenizer: &Tokenizer) -> Result<Prompt>
         }
     }
     Ok(Prompt::Chat(chat))
-}
-
-fn chat_logprobs(fields: &mut Fields) -> Result<Option<usize>> {
-    match (fields.switch("logprobs")?, fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0)) {
-        (false, 1..) => Err(ApiError::invalid("top_logprobs", "needs logprobs to be true")),
-        (wanted, top) => Ok(wanted.then_some(top)),
-    }
 }
 
 /// The context doesn't bound a conversation, since a template leaves out what it has no use for.

@@ -15,7 +15,7 @@ use super::call::{CompletionRequest, Endpoint};
 use super::choice::{Answered, Gathered, Reading};
 use super::error::Result;
 use super::output::Output;
-use super::wire::{Choice, Content, Form, Head, Logprobs, Message, Usage};
+use super::wire::{Choice, Content, Form, Head, Logprobs, Message, ProcessedLogprobs, Usage};
 use super::worker::Update;
 use crate::engine::{Completion, Event};
 use crate::receipt::{PromptLogprobs, Settings};
@@ -127,7 +127,7 @@ impl ChoicesReply {
         self.unfinished -= usize::from(matches!(event, Event::Finished { .. }));
         match event {
             Event::Text(_) => Ok(()),
-            Event::Token(_) if self.request.logprobs.is_none() => Ok(()),
+            Event::Token(_) if self.request.logprobs.is_none() && !self.request.processed_logprobs => Ok(()),
             event => progress.unwritten.push(event),
         }
     }
@@ -207,6 +207,11 @@ impl ChoicesReply {
             content,
             logprobs: request.logprobs.map(|top| Logprobs { tokenizer, scores, top, form }),
             prompt_logprobs,
+            processed: request.processed_logprobs.then_some(ProcessedLogprobs {
+                tokenizer,
+                steps: &steps,
+                top: request.logprobs,
+            }),
             finish_reason: finish.map(|finish| Answer::finish_reason(finish.name(), progress.calls)),
             seed: Some(prompt.job.parameters.seed).filter(|&seed| seed != request.seed()),
             receipt,

@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use crate::ops::Outcome;
-use crate::receipt::{PromptLogprobs, Receipt};
+use crate::receipt::{PromptLogprobs, Ranked, Receipt};
 use crate::text::{Answer, Tokenizer, ToolCall};
 
 /// The fields that start a response, and each chunk of a stream.
@@ -33,6 +33,8 @@ pub(super) struct Choice<'a> {
     pub logprobs: Option<Logprobs<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_logprobs: Option<PromptLogprobs<'a>>,
+    #[serde(flatten)]
+    pub processed: Option<ProcessedLogprobs<'a>>,
     pub finish_reason: Option<&'a str>,
     /// Its own, if it isn't the response's.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -100,6 +102,27 @@ impl Usage {
             total_tokens: prompt_tokens + completion_tokens,
             completion_tokens_details,
         }
+    }
+}
+
+/// The distribution that was sampled, under the keys that a record has.
+pub(super) struct ProcessedLogprobs<'a> {
+    pub tokenizer: &'a Tokenizer,
+    pub steps: &'a [Outcome],
+    /// How many of the likeliest tokens to list, if any list is wanted.
+    pub top: Option<usize>,
+}
+
+impl Serialize for ProcessedLogprobs<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_struct("ProcessedLogprobs", 2)?;
+        let logprobs = self.steps.iter().filter_map(|step| Some(step.processed.as_ref()?.logprob));
+        object.serialize_field("processed_logprobs", &List(logprobs))?;
+        if let Some(top) = self.top {
+            let ranked = self.steps.iter().filter_map(|step| Ranked::processed(step, top, self.tokenizer));
+            object.serialize_field("processed_top_logprobs", &List(ranked))?;
+        }
+        object.end()
     }
 }
 

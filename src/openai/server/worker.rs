@@ -329,7 +329,12 @@ impl Worker<'_> {
 /// What an event holds outside itself, with the allocator's share.
 pub(super) fn heap_bytes(event: &Event) -> usize {
     32 + match event {
-        Event::Prompt(outcome) | Event::Token(outcome) => outcome.top_logprobs.capacity() * size_of::<(u32, f32)>(),
+        Event::Prompt(outcome) | Event::Token(outcome) => {
+            let of_list = |list: &Vec<_>| list.capacity() * size_of::<(u32, f32)>();
+            let processed =
+                outcome.processed.as_deref().map(|boxed| 64 + size_of_val(boxed) + of_list(&boxed.top_logprobs));
+            of_list(&outcome.top_logprobs) + processed.unwrap_or(0)
+        }
         Event::Text(text) => text.capacity(),
         Event::Finished { .. } | Event::Failed(_) => 0,
     }
