@@ -35,7 +35,8 @@ fn any_request_is_answered_or_refused_as_the_clients_fault() {
     let address = server.address();
     thread::spawn(|| server.run(pending()));
     let runtime = Runtime::new().unwrap();
-    _ = rustls::crypto::ring::default_provider().install_default();
+    #[allow(deprecated, reason = "see src/tls.rs")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
     let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
     let make = |mutator: &mut Mutator| {
         let seed = mutator.pick(&seeds);

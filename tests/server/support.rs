@@ -60,7 +60,8 @@ impl Server {
         let mut log = BufReader::new(process.stderr.take().unwrap());
         let address = |line: String| Some(line.strip_prefix("listening on http://")?.strip_suffix("/v1")?.to_owned());
         let address = log.by_ref().lines().map_while(Result::ok).find_map(address).expect("the server starts");
-        _ = rustls::crypto::ring::default_provider().install_default();
+        #[allow(deprecated, reason = "see src/tls.rs")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
         let client = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap();
         let server = Self { process, address, log, key: None, client };
         assert!(server.address.starts_with("127.0.0.1:"));
