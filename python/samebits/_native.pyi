@@ -1,9 +1,20 @@
-from collections.abc import Sequence
-from typing import Any, Self, TypeVar, final
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self, TypeAlias, TypeVar, final
 
 from ._types import SamplingParams
 
-__all__ = ["DEFAULT_MODEL", "PARAMETERS", "Engine", "Kernels", "__version__", "check_params", "random_seed"]
+__all__ = [
+    "DEFAULT_MODEL",
+    "PARAMETERS",
+    "Engine",
+    "Kernels",
+    "Trainer",
+    "__version__",
+    "check_params",
+    "random_seed",
+    "run_command",
+    "stored_tensors",
+]
 __version__: str
 DEFAULT_MODEL: str
 PARAMETERS: list[str]
@@ -12,6 +23,8 @@ _A = TypeVar("_A")
 
 def check_params(params: SamplingParams) -> None: ...
 def random_seed() -> int: ...
+def run_command(arguments: Sequence[str]) -> NoReturn: ...
+def stored_tensors(name: str, revision: str | None) -> list[tuple[str, list[int], str]]: ...
 
 @final
 class Kernels:
@@ -49,8 +62,36 @@ class Engine:
     def check(
         self, requests: Sequence[str], framing: str, snapshot: Sequence[str], update: str | None
     ) -> tuple[str, str]: ...
+    def stored_tensors(self) -> list[tuple[str, list[int], str]]: ...
+    def load_weights(self, tensors: dict[str, Any], save: str | None = None) -> None: ...
+    def own_name(self, name: str) -> str | None: ...
     def score(self, prompts: Sequence[str]) -> list[str]: ...
     def verify(self, receipts: Sequence[str]) -> list[str]: ...
     def audit(
         self, prompt: str, params: SamplingParams, framing: str, plan: tuple[int, int, bool], html: str | None
     ) -> str: ...
+
+_Weights: TypeAlias = tuple[Sequence[tuple[Any, Any]], Sequence[Any]]
+_Listed: TypeAlias = list[tuple[int, float]]
+
+@final
+class Trainer:
+    """A model's instructions, on a trainer's tensors. Weights are each matrix with its bias, and the vectors."""
+
+    def __new__(
+        cls,
+        config: str,
+        is_wide: bool,
+        numerics: str,
+        openmp: Sequence[int] | None,
+        checkpoint: tuple[str, str | None] | None,
+    ) -> Self: ...
+    def outline(self) -> str: ...
+    def own_name(self, name: str) -> str | None: ...
+    def set_batch(self, like: Any, lengths: Sequence[int]) -> None: ...
+    def rotations(self, rope: int, out: Any) -> None: ...
+    def run(self, index: int, reads: Sequence[Any], weights: _Weights, out: Any) -> None: ...
+    def read_out(
+        self, normed: Any, weights: _Weights, tokens: Sequence[int], top: int, receipts: Sequence[str] | None
+    ) -> tuple[list[_Listed], list[tuple[_Listed, int]]]: ...
+    def visit_draws(self, receipt: str, visit: Callable[[Any], object]) -> None: ...

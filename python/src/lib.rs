@@ -6,6 +6,10 @@ mod kernels;
 mod model;
 mod openmp;
 mod settings;
+mod trainer;
+mod weights;
+
+use std::ffi::OsString;
 
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -42,13 +46,22 @@ impl From<Raised> for PyErr {
     }
 }
 
+/// Runs the `samebits` command, which ends the process.
+#[pyfunction]
+fn run_command(arguments: Vec<OsString>) {
+    samebits::cli::main(arguments)
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("DEFAULT_MODEL", samebits::checkpoint::DEFAULT_MODEL)?;
     module.add("PARAMETERS", samebits::receipt::PARAMETERS.iter().map(|one| one.name).collect::<Vec<_>>())?;
+    module.add_function(wrap_pyfunction!(run_command, module)?)?;
     module.add_function(wrap_pyfunction!(settings::check_params, module)?)?;
     module.add_function(wrap_pyfunction!(settings::random_seed, module)?)?;
+    module.add_function(wrap_pyfunction!(weights::stored_tensors, module)?)?;
     module.add_class::<kernels::Kernels>()?;
+    module.add_class::<trainer::Trainer>()?;
     module.add_class::<model::Engine>()
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use samebits::audit::{Audit, DEFAULT_TOKENS, Progress};
 use samebits::batch::{Batch, Entry, Output, Record};
 use samebits::check::{Check, Prompts, Snapshot};
@@ -22,7 +23,7 @@ use serde_json::{Map, Value, json};
 
 use crate::interrupt::Signals;
 use crate::settings::settings;
-use crate::{Raised, Result};
+use crate::{Raised, Result, weights};
 
 #[pyclass(frozen, module = "samebits._native")]
 pub struct Engine {
@@ -134,6 +135,23 @@ impl Engine {
             let text = report.paragraphs().chain([Ok(report.summary())]).collect::<samebits::Result<Vec<_>>>()?;
             Ok((String::from_utf8_lossy(&json).into_owned(), text.join("\n\n")))
         })
+    }
+
+    fn stored_tensors(&self, py: Python<'_>) -> Result<weights::Listing> {
+        self.with(py, |engine, _| Ok(weights::list(engine.model().checkpoint())?))
+    }
+
+    /// Replaces the weights with contiguous arrays on the CPU, and may `save` the model in a new folder.
+    #[pyo3(signature = (tensors, save = None))]
+    fn load_weights(&self, tensors: &Bound<'_, PyDict>, save: Option<PathBuf>) -> Result<()> {
+        let py = tensors.py();
+        weights::with_tensors(tensors, |tensors| {
+            self.with(py, |engine, _| Ok(engine.load_weights(tensors, save.as_deref())?))
+        })
+    }
+
+    fn own_name(&self, py: Python<'_>, name: &str) -> Result<Option<String>> {
+        self.with(py, |engine, _| Ok(engine.model().checkpoint().own_name(name)))
     }
 
     fn score(&self, py: Python<'_>, prompts: Vec<String>) -> Result<Vec<String>> {

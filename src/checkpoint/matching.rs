@@ -6,6 +6,7 @@ use safetensors::Dtype;
 
 use super::description::{Description, Layout, MatrixSpec, Part};
 use super::tensors::{NumberType, Tensors, is_mxfp4};
+use crate::ops::Storage;
 use crate::{Error, Result};
 
 /// Constants that old versions of transformers saved beside the weights.
@@ -23,7 +24,7 @@ pub(super) fn settle(mut description: Description, tensors: &Tensors) -> Result<
             if dtype != NumberType::Plain(Dtype::U8) {
                 return refuse(format!("has the type {dtype}, but MXFP4 is stored as U8"));
             }
-        } else if !matches!(dtype, NumberType::Plain(Dtype::BF16 | Dtype::F16 | Dtype::F32) | NumberType::Blocks(_)) {
+        } else if !dtype.is_float() && !matches!(dtype, NumberType::Blocks(_)) {
             return refuse(format!("has the type {dtype}; only bf16, f16 and f32 are supported"));
         }
         if stored_shape != shape {
@@ -57,8 +58,13 @@ fn settle_tie(description: &mut Description, tensors: &Tensors) -> Result<()> {
     Ok(())
 }
 
-/// Some checkpoints have a module for each expert where others of their family have one tensor for all.
+/// Some checkpoints have a module for each expert where others of their family have one tensor for all. And
+/// experts that were in MXFP4 come back from training as floats.
 fn settle_experts(matrix: &mut MatrixSpec, tensors: &Tensors) {
+    let has_codes = tensors.has(&matrix.weight_of(&matrix.parts[0]));
+    if matrix.layout == Layout::Mxfp4Experts && !has_codes && tensors.has(matrix.name()) {
+        (matrix.layout, matrix.storage, matrix.transposed) = (Layout::Experts, Storage::Bf16, true);
+    }
     let Some((experts, _)) = matrix.name().rsplit_once('.').filter(|_| matrix.layout == Layout::Experts) else {
         return;
     };

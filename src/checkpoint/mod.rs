@@ -1,9 +1,11 @@
 //! A model's files, from a folder, a GGUF, the Hugging Face Hub or a seed.
 
+mod adapter;
 mod config;
 pub(crate) mod description;
 mod families;
 mod fields;
+mod files;
 mod for_trainer;
 mod gguf;
 #[cfg(feature = "hub")]
@@ -11,31 +13,39 @@ mod hub;
 mod matching;
 mod overrides;
 mod random;
+mod replacement;
 pub(crate) mod rope;
 mod source;
 mod tensors;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 pub use config::Config;
 pub(crate) use fields::Fields;
 pub(crate) use gguf::Gguf;
 pub use random::RANDOM_MODELS;
 pub(crate) use random::byte_alphabet;
+pub use replacement::{HostTensor, StoredTensor};
 pub(crate) use tensors::Tensors;
 
+use self::adapter::ADAPTER_CONFIG;
 use self::description::Description;
-use self::families::Family;
-use self::gguf::Configs;
+use self::files::{Adaptation, Files};
 use self::source::Source;
 use crate::numerics::digest::Digest;
-use crate::ops::BlockType;
 use crate::{Error, Numerics, Result};
 
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_SETTINGS: &str = "tokenizer_config.json";
+pub(crate) const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
+pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
 pub(crate) const TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const TOOL_USE_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+/// Every file that a tokenizer reads, besides config.json.
+const TOKENIZER_FILES: [&str; 6] =
+    [TOKENIZER, TOKENIZER_SETTINGS, SPECIAL_TOKENS_MAP, ADDED_TOKENS, TEMPLATE, TOOL_USE_TEMPLATE];
 
 /// The model that commands use unless told otherwise.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -75,29 +85,23 @@ pub struct OpenOptions {
 #[derive(Clone)]
 pub struct Checkpoint {
     files: Arc<Files>,
+    /// The model that an adapter lies beside, without it.
+    unadapted: Option<Arc<Files>>,
     ignores_overrides: bool,
+    replaced: Option<Replaced>,
 }
 
-struct Files {
-    name: String,
-    source: Source,
-    gguf: Option<Gguf>,
-    /// The quantised tensors of a random model.
-    random_blocks: Vec<(String, BlockType)>,
-    config: Config,
-    family: &'static Family,
-    /// As config.json gives it, before the tensors have been seen.
-    description: Description,
-    fields: Fields,
-    config_digest: Digest,
-    generation: Fields,
-    end_tokens: Vec<u32>,
-    weights: OnceLock<Result<(Description, Tensors)>>,
-    weights_digest: OnceLock<Result<Digest>>,
+/// All that is kept of weights that have taken the place of the files'.
+#[derive(Clone)]
+struct Replaced {
+    digest: Digest,
+    /// Where they were saved.
+    folder: Option<String>,
 }
 
 impl Checkpoint {
     /// Opens a folder, a GGUF, a model of the hub as `OWNER/REPO`, one of its GGUFs as `OWNER/REPO:TAG`, or one of [`RANDOM_MODELS`].
+    /// A LoRA adapter opens as its base with the adapter merged in.
     pub fn open(name: &str) -> Result<Self> {
         Self::open_with(name, &OpenOptions::default())
     }
@@ -105,53 +109,46 @@ impl Checkpoint {
     /// [`open`](Self::open), with a revision or a listener.
     pub fn open_with(name: &str, options: &OpenOptions) -> Result<Self> {
         let (source, file) = Source::open(name, options)?;
-        let mut gguf = file.map(|file| Gguf::open(&source, &file)).transpose()?;
-        let Configs { fields, digest: config_digest, generation } = match &gguf {
-            Some(gguf) => gguf.configs(&source)?,
-            None => read_configs(name, &source)?,
+        let source = Arc::new(source);
+        let own = |adaptation| Files::open(name, Arc::clone(&source), file.as_deref(), adaptation);
+        // Receipts of version 1 need the model's own files even beside an adapter that is broken, so its error waits.
+        let beside = |refusal| source.path(CONFIG).ok().flatten().and_then(|_| own(Adaptation::Refused(refusal)).ok());
+        let adapter = if file.is_some() { Ok(None) } else { source.text_if_known(ADAPTER_CONFIG) };
+        let (files, unadapted) = match adapter {
+            Ok(None) => (own(Adaptation::None)?, None),
+            Err(error) => (own(Adaptation::Unknown(error))?, None),
+            Ok(Some(config)) => match Files::of_adapter(name, &source, &config, options) {
+                Ok(files) => (files, beside(Error::Model(format!("{name} has an adapter, but was loaded without it")))),
+                Err(error) => (beside(error.clone()).ok_or(error)?, None),
+            },
         };
-        let family = Family::of(&fields)?;
-        let mut description = family.read(&fields)?;
-        if let Some(gguf) = &mut gguf {
-            gguf.lay_out(&mut description)?;
-        }
-        let random_blocks = match (&source, random::tag(name)) {
-            (Source::Random(_), Some(tag)) => random::blocks::quantise(&mut description, tag)?,
-            _ => Vec::new(),
-        };
-        let mut end_tokens = None;
-        for config in [&generation, &fields].into_iter().chain(&fields.object("text_config")?) {
-            end_tokens = end_tokens.or(config.token_ids("eos_token_id")?);
-        }
-        let files = Files {
-            name: name.into(),
-            source,
-            gguf,
-            random_blocks,
-            config: Config::of(&description),
-            family,
-            description,
-            fields,
-            config_digest,
-            generation,
-            end_tokens: end_tokens.unwrap_or_default(),
-            weights: OnceLock::new(),
-            weights_digest: OnceLock::new(),
-        };
-        Ok(Self { files: Arc::new(files), ignores_overrides: false })
+        Ok(Self { files: files.into(), unadapted: unadapted.map(Arc::new), ignores_overrides: false, replaced: None })
     }
 
-    /// Fails if transformers would run something other than the model in config.json and its weights, as it does when
-    /// an adapter lies beside them. Loading a model starts with this check.
+    /// Fails if transformers would run another model than this, as it does when an adapter can't be applied or is passed
+    /// over. Loading a model starts with this check.
     pub fn refuse_overrides(&self) -> Result<()> {
-        let Files { name, source, family, fields, gguf: None, .. } = &*self.files else { return Ok(()) };
-        overrides::refuse_adapter(name, source)?;
+        let Files { source, family, fields, adaptation, gguf: None, .. } = &*self.files else { return Ok(()) };
+        match adaptation {
+            // New weights replace whatever an adapter would have changed.
+            _ if self.replaced.is_some() => {}
+            Adaptation::None | Adaptation::Applied(_) => {}
+            Adaptation::Refused(error) => return Err(error.clone()),
+            // If the weights can't be had either, as offline, they are what the user needs to hear about.
+            Adaptation::Unknown(error) => return Err(tensors::weights_file(source).err().unwrap_or(error.clone())),
+        }
         overrides::refuse_fields(fields, family, source)
     }
 
-    /// The same files, to be loaded without [that check](Self::refuse_overrides), as they were for receipts of version 1.
+    /// The same files as they were for receipts of version 1: without an adapter that lies beside the weights, and to be
+    /// loaded without [that check](Self::refuse_overrides).
     pub fn ignoring_overrides(self) -> Self {
-        Self { ignores_overrides: true, ..self }
+        Self { files: self.unadapted.unwrap_or(self.files), unadapted: None, ignores_overrides: true, ..self }
+    }
+
+    /// That check, unless it is to be left out.
+    pub(crate) fn check_overrides(&self) -> Result<()> {
+        if self.ignores_overrides { Ok(()) } else { self.refuse_overrides() }
     }
 
     pub(crate) fn ignores_overrides(&self) -> bool {
@@ -167,14 +164,20 @@ impl Checkpoint {
         checkpoint
     }
 
-    /// The name that it was opened by.
+    /// The name that it was opened by, or the folder that its new weights were saved in.
     pub fn name(&self) -> &str {
-        &self.files.name
+        self.saved_in().unwrap_or(&self.files.name)
     }
 
-    /// The commit, for a model from the hub.
+    /// The commit, for a model from the hub that has that commit's weights. An adapter's is its own, never its base's.
     pub fn revision(&self) -> Option<&str> {
-        self.files.source.revision()
+        let is_unchanged = |new: &Replaced| self.files.weights_digest.get() == Some(&Ok(new.digest));
+        let source = self.files.adapter().map_or(&self.files.source, |adapter| &adapter.source);
+        source.revision().filter(|_| self.saved_in().is_none() && self.replaced.as_ref().is_none_or(is_unchanged))
+    }
+
+    fn saved_in(&self) -> Option<&str> {
+        self.replaced.as_ref()?.folder.as_deref()
     }
 
     /// The decoder's sizes.
@@ -224,12 +227,15 @@ impl Checkpoint {
 
     /// The hash of the weights. The first call reads them all.
     pub fn weights_digest(&self) -> Result<Digest> {
+        if let Some(replaced) = &self.replaced {
+            return Ok(replaced.digest);
+        }
         self.files.weights_digest.get_or_init(|| self.weights().and_then(|(_, tensors)| tensors.digest())).clone()
     }
 
     /// Makes sure that tokenizer.json is at hand, so that its absence is known before the weights are fetched.
     pub fn fetch_tokenizer(&self) -> Result<()> {
-        match &self.files.source {
+        match self.files.source_of(TOKENIZER) {
             Source::Random(_) => Ok(()),
             _ if self.gguf().is_some() => Ok(()),
             source => source.path(TOKENIZER)?.map(drop).ok_or_else(|| source.lacks(TOKENIZER)),
@@ -251,52 +257,28 @@ impl Checkpoint {
     }
 
     /// The description as the tensors settle it, and the tensors. The first call fetches and checks them.
-    pub(crate) fn weights(&self) -> Result<(&Description, &Tensors)> {
-        let open = || {
-            if let Some(gguf) = self.gguf() {
-                let mut description = self.description().clone();
-                return gguf.weights(&self.files.source, &mut description).map(|tensors| (description, tensors));
-            }
-            let tensors = match &self.files.source {
-                Source::Random(_) => Tensors::random(self.description(), &self.files.random_blocks),
-                source => Tensors::open(source, self.description())?,
-            };
-            Ok((matching::settle(self.description().clone(), &tensors)?, tensors))
-        };
-        let (description, tensors) = self.files.weights.get_or_init(open).as_ref().map_err(Clone::clone)?;
-        Ok((description, tensors))
+    pub(crate) fn weights(&self) -> Result<(&Description, &Tensors<'static>)> {
+        if self.replaced.is_some() {
+            let name = &self.files.name;
+            return Err(Error::Model(format!("the weights of {name} were replaced; to load those again, save them")));
+        }
+        self.files.weights()
     }
 
     pub(crate) fn optional_text(&self, file: &str) -> Result<Option<String>> {
         // The files beside a GGUF are no part of it.
-        if self.gguf().is_some() { Ok(None) } else { self.files.source.text(file) }
+        if self.gguf().is_some() { Ok(None) } else { self.files.source_of(file).text(file) }
     }
 
     /// [`optional_text`](Self::optional_text) for a file that a cache may never have been asked for. If the weights are
     /// cached and the hub is out of reach, it counts as absent.
-    #[allow(dead_code)]
     pub(crate) fn text_if_known(&self, file: &str) -> Result<Option<String>> {
-        if self.gguf().is_some() { Ok(None) } else { self.files.source.text_if_known(file) }
+        if self.gguf().is_some() { Ok(None) } else { self.files.source_of(file).text_if_known(file) }
     }
 
     pub(crate) fn text(&self, file: &str) -> Result<String> {
-        self.optional_text(file)?.ok_or_else(|| self.files.source.lacks(file))
+        self.optional_text(file)?.ok_or_else(|| self.files.source_of(file).lacks(file))
     }
-}
-
-fn read_configs(name: &str, source: &Source) -> Result<Configs> {
-    let Some(text) = source.text(CONFIG)? else {
-        // An adapter is usually saved alone.
-        overrides::refuse_adapter(name, source)?;
-        return Err(source.lacks(CONFIG));
-    };
-    let fields = Fields::parse(CONFIG, &text)?;
-    // Without a generation_config.json, transformers takes the settings for generation from config.json.
-    let generation = match source.text(GENERATION_CONFIG)? {
-        Some(text) => Fields::parse(GENERATION_CONFIG, &text)?,
-        None => fields.clone(),
-    };
-    Ok(Configs { fields, digest: digest_of(&text), generation })
 }
 
 pub(crate) fn digest_of(text: &str) -> Digest {

@@ -1,4 +1,4 @@
-//! Files and fields that make transformers run something other than the model in config.json and its weights.
+//! Fields that make transformers run something other than the model in config.json and its weights.
 //!
 //! samebits doesn't apply them, so it refuses them. Receipts of version 1 were made without this check.
 
@@ -6,21 +6,7 @@ use super::families::Family;
 use super::fields::Fields;
 use super::source::Source;
 use super::tensors::weights_file;
-use crate::{Error, Result};
-
-const ADAPTER_CONFIG: &str = "adapter_config.json";
-
-pub(super) fn refuse_adapter(name: &str, source: &Source) -> Result<()> {
-    match source.text_if_known(ADAPTER_CONFIG) {
-        Ok(None) => Ok(()),
-        // If the weights can't be had either, as offline, they are what the user needs to hear about.
-        Err(error) => Err(weights_file(source).err().unwrap_or(error)),
-        Ok(Some(_)) => Err(Error::Model(format!(
-            "{name} has an adapter ({ADAPTER_CONFIG}), which samebits doesn't apply; merge it into the weights with \
-             PEFT's merge_and_unload(), and save the result in a new folder"
-        ))),
-    }
-}
+use crate::Result;
 
 pub(super) fn refuse_fields(config: &Fields, family: &Family, source: &Source) -> Result<()> {
     if config.get::<Vec<String>>("configuration_files")?.is_some_and(|files| !files.is_empty()) {

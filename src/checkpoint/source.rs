@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use super::adapter::ADAPTER_CONFIG;
 use super::gguf::{self, file_names};
 use super::{OpenOptions, random};
 use crate::{Error, Result};
@@ -106,7 +107,7 @@ impl Source {
             file.seek(SeekFrom::Start(start))?;
             Ok(read(&mut &file, file.metadata()?.len()))
         };
-        open().map_err(|error: std::io::Error| Error::Model(format!("can't read {}: {error}", path.display())))
+        open().map_err(|error| unreadable(&path, &error))
     }
 
     /// A text file, without what an editor or a Git checkout may have added: a byte-order mark and CRLF line ends.
@@ -120,9 +121,29 @@ impl Source {
     /// [`text`](Self::text), except that a cached model lacks the file if the hub can't be asked about it.
     pub fn text_if_known(&self, file: &str) -> Result<Option<String>> {
         match self {
+            Self::Random(_) => self.text(file),
+            _ => self.path_if_known(file)?.as_deref().map(read_text).transpose(),
+        }
+    }
+
+    /// The same file as it is.
+    pub fn bytes_if_known(&self, file: &str) -> Result<Option<Vec<u8>>> {
+        let read = |path: PathBuf| fs::read(&path).map_err(|error| unreadable(&path, &error));
+        match self {
+            Self::Random(_) => Ok(self.text(file)?.map(String::into_bytes)),
+            _ => self.path_if_known(file)?.map(read).transpose(),
+        }
+    }
+
+    pub fn has_adapter(&self) -> Result<bool> {
+        Ok(self.path_if_known(ADAPTER_CONFIG)?.is_some())
+    }
+
+    fn path_if_known(&self, file: &str) -> Result<Option<PathBuf>> {
+        match self {
             #[cfg(feature = "hub")]
-            Self::Hub(snapshot) => snapshot.path_if_known(file)?.as_deref().map(read_text).transpose(),
-            _ => self.text(file),
+            Self::Hub(snapshot) => snapshot.path_if_known(file),
+            _ => self.path(file),
         }
     }
 
@@ -154,8 +175,12 @@ impl Source {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).map_err(|e| Error::Model(format!("can't read {}: {e}", path.display())))?;
+    let text = fs::read_to_string(path).map_err(|error| unreadable(path, &error))?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+fn unreadable(path: &Path, error: &std::io::Error) -> Error {
+    Error::Model(format!("can't read {}: {error}", path.display()))
 }
 
 fn foreign_format(name: &str) -> Option<&'static str> {

@@ -1,5 +1,6 @@
 //! The tensors of a checkpoint. Each is mapped only while it is in use, so loading never holds the weights twice.
 
+mod computed;
 mod number_type;
 mod sliced;
 
@@ -12,6 +13,8 @@ use memmap2::{Mmap, MmapOptions};
 use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensors};
 
+use self::computed::Formula;
+pub(super) use self::computed::Lora;
 pub(super) use self::number_type::NumberType;
 use self::sliced::Change;
 use super::description::Description;
@@ -22,45 +25,59 @@ use crate::numerics::digest::Digest;
 use crate::ops::{BlockType, Elements};
 use crate::{Error, Result};
 
-const SINGLE: &str = "model.safetensors";
+pub(super) const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// The bytes in view at once when a tensor is only read through.
 const WINDOW: usize = 4 << 20;
 
-pub(crate) struct Tensors {
-    entries: BTreeMap<String, Entry>,
+pub(crate) struct Tensors<'a> {
+    entries: BTreeMap<String, Entry<'a>>,
     /// What the description's names start with and the stored names lack, such as `model.`. It is usually empty.
     omitted_prefix: String,
     /// The files' own tensors, if the entries are only slices of them.
-    stored: Option<BTreeMap<String, Entry>>,
+    stored: Option<BTreeMap<String, Entry<'a>>>,
 }
 
-pub(super) struct Entry {
-    dtype: NumberType,
-    shape: Vec<usize>,
+#[derive(Clone)]
+pub(super) struct Entry<'a> {
+    pub dtype: NumberType,
+    pub shape: Vec<usize>,
     bytes: usize,
-    place: Place,
+    place: Place<'a>,
 }
 
-enum Place {
+#[derive(Clone)]
+enum Place<'a> {
     File { file: Arc<File>, offset: usize },
     Random { seed: u64 },
-    Changed { stored: Box<Entry>, change: Change },
+    Changed { stored: Box<Entry<'a>>, change: Change },
+    Computed(Arc<Formula>),
+    Lent(&'a [u8]),
 }
 
 /// The numbers of one tensor, in host memory.
-pub(crate) struct View {
+pub(crate) struct View<'a> {
     dtype: NumberType,
-    memory: Memory,
+    memory: Memory<'a>,
 }
 
-enum Memory {
+enum Memory<'a> {
+    Lent(&'a [u8]),
     Mapped(Mmap),
     /// Words, to be aligned for any element, and the count of bytes in use.
     Owned(Vec<u64>, usize),
 }
 
-impl Tensors {
+impl<'a> Tensors<'a> {
+    /// Tensors with the description's own names.
+    pub(super) fn new(entries: BTreeMap<String, Entry<'a>>) -> Self {
+        Self { entries, omitted_prefix: String::new(), stored: None }
+    }
+
+    pub(super) fn into_entries(self) -> BTreeMap<String, Entry<'a>> {
+        self.entries
+    }
+
     /// Reads the headers.
     pub(super) fn open(source: &Source, description: &Description) -> Result<Self> {
         let mut entries = BTreeMap::new();
@@ -92,11 +109,7 @@ impl Tensors {
             let bytes = dtype.bytes(shape.iter().product()).expect("a quantised row is whole blocks");
             (name, Entry { dtype, shape, bytes, place: Place::Random { seed } })
         };
-        Self {
-            entries: (0..).zip(description.tensors()).map(entry).collect(),
-            omitted_prefix: String::new(),
-            stored: None,
-        }
+        Self::new((0..).zip(description.tensors()).map(entry).collect())
     }
 
     pub(super) fn stored_names(&self) -> impl Iterator<Item = &str> {
@@ -104,7 +117,7 @@ impl Tensors {
     }
 
     /// What the files call one of the description's tensors. The methods below take the description's names.
-    pub(super) fn stored_name<'a>(&self, name: &'a str) -> &'a str {
+    pub(super) fn stored_name<'n>(&self, name: &'n str) -> &'n str {
         name.strip_prefix(&self.omitted_prefix).unwrap_or(name)
     }
 
@@ -130,25 +143,21 @@ impl Tensors {
     }
 
     /// The numbers of a tensor that it has.
-    pub fn view(&self, name: &str) -> Result<View> {
-        let entry = self.entry(name);
-        entry.view(0, entry.bytes)
+    pub fn view(&self, name: &str) -> Result<View<'_>> {
+        self.entry(name).whole()
     }
 
     /// The same numbers as f32.
     pub fn widened(&self, name: &str) -> Result<Vec<f32>> {
-        let view = self.view(name)?;
-        let mut values = vec![0.0; view.elements().len()];
-        view.elements().widen(0, &mut values);
-        Ok(values)
+        Ok(self.view(name)?.widened())
     }
 
-    fn entry(&self, name: &str) -> &Entry {
+    pub(super) fn entry(&self, name: &str) -> &Entry<'a> {
         &self.entries[self.stored_name(name)]
     }
 
     /// A hash of every tensor's name, type, shape and data, which doesn't depend on how they are split into files.
-    pub(super) fn digest(&self) -> Result<Digest> {
+    pub fn digest(&self) -> Result<Digest> {
         let line = |(name, entry): (&String, &Entry)| {
             let mut data = blake3::Hasher::new();
             for window in entry.windows() {
@@ -163,9 +172,27 @@ impl Tensors {
     }
 }
 
-impl Entry {
-    fn view(&self, start: usize, len: usize) -> Result<View> {
+impl<'a> Entry<'a> {
+    /// A caller's floats; `None` for other elements.
+    pub fn lent(shape: &[usize], elements: Elements<'a>) -> Option<Self> {
+        let (dtype, bytes): (_, &[u8]) = match elements {
+            Elements::Bf16(values) => (Dtype::BF16, bytemuck::cast_slice(values)),
+            Elements::F16(values) => (Dtype::F16, bytemuck::cast_slice(values)),
+            Elements::F32(values) => (Dtype::F32, bytemuck::cast_slice(values)),
+            Elements::Blocks(..) | Elements::Mxfp4 { .. } => return None,
+        };
+        let (dtype, shape) = (NumberType::Plain(dtype), shape.into());
+        Some(Self { dtype, shape, bytes: bytes.len(), place: Place::Lent(bytes) })
+    }
+
+    fn whole(&self) -> Result<View<'_>> {
+        self.view(0, self.bytes)
+    }
+
+    fn view(&self, start: usize, len: usize) -> Result<View<'_>> {
         let memory = match &self.place {
+            Place::Lent(bytes) => Memory::Lent(&bytes[start..start + len]),
+            Place::Computed(formula) => formula.compute(self, start, len)?,
             &Place::Random { seed } => {
                 let (first, count) = (start / 8, len.div_ceil(8));
                 let words = match self.dtype {
@@ -186,17 +213,24 @@ impl Entry {
         Ok(View { dtype: self.dtype, memory })
     }
 
-    fn windows(&self) -> impl Iterator<Item = Result<View>> {
+    fn windows(&self) -> impl Iterator<Item = Result<View<'_>>> {
         (0..self.bytes).step_by(WINDOW).map(|start| self.view(start, WINDOW.min(self.bytes - start)))
     }
 }
 
-impl View {
+impl View<'_> {
     pub fn bytes(&self) -> &[u8] {
         match &self.memory {
+            Memory::Lent(bytes) => bytes,
             Memory::Mapped(map) => map,
             Memory::Owned(words, len) => &bytemuck::cast_slice(words)[..*len],
         }
+    }
+
+    fn widened(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.elements().len()];
+        self.elements().widen(0, &mut values);
+        values
     }
 
     pub fn elements(&self) -> Elements<'_> {
@@ -256,7 +290,7 @@ fn shards(source: &Source, description: &Description) -> Result<Vec<String>> {
     }
 }
 
-fn read_header(path: &Path) -> Result<Vec<(String, Entry)>> {
+pub(super) fn read_header(path: &Path) -> Result<Vec<(String, Entry<'static>)>> {
     let unreadable = |error| Error::Model(format!("can't read {}: {error}", path.display()));
     let file = Arc::new(File::open(path).map_err(unreadable)?);
     let map = map(&file, &MmapOptions::new()).map_err(unreadable)?;

@@ -17,12 +17,13 @@ mod request;
 mod scheduler;
 mod snapshots;
 mod state;
+mod weights;
 
 use std::ops::ControlFlow;
 
 use ahead::Ahead;
 use budget::Budget;
-use chooser::Chooser;
+pub(crate) use chooser::Chooser;
 pub use limits::{Counters, Limits, Slot};
 use pages::PageManager;
 use pools::Pools;
@@ -58,6 +59,8 @@ pub struct Engine {
     budget: Budget,
     scheduler: Scheduler,
     submitted: u64,
+    /// The times that the weights have been replaced.
+    weight_updates: u64,
     /// The events that the next step returns.
     events: Vec<(RequestId, Event)>,
     last_batch: Vec<Slot>,
@@ -65,7 +68,10 @@ pub struct Engine {
 }
 
 /// A request that has been taken out of its engine, with all that it has generated. Dropping it cancels the request.
-pub struct Suspended(Box<RequestState>);
+pub struct Suspended {
+    state: Box<RequestState>,
+    weight_updates: u64,
+}
 
 impl Engine {
     /// Loads a checkpoint's weights and tokenizer, and gives the cache its default budget.
@@ -87,7 +93,18 @@ impl Engine {
             (model.cache_of_size(&size)?, Scheduler::new(limits, Pools::new(model.layout(), &size)));
         let ahead = if model.device().prefers_run_ahead() { Ahead::Ready } else { Ahead::Off };
         let (events, last_batch) = Default::default();
-        Ok(Self { model, tokenizer, cache, budget, scheduler, submitted: 0, events, last_batch, ahead })
+        Ok(Self {
+            model,
+            tokenizer,
+            cache,
+            budget,
+            scheduler,
+            submitted: 0,
+            weight_updates: 0,
+            events,
+            last_batch,
+            ahead,
+        })
     }
 
     /// The most positions that one request can reach, within the model's context and the cache's budget.
@@ -154,14 +171,19 @@ impl Engine {
     /// Takes a request out between steps, and frees its pages, so that a newer one can run. `None` if it has ended.
     pub fn suspend(&mut self, id: RequestId) -> Option<Suspended> {
         self.scheduler.preempt(id);
-        self.scheduler.remove(id).map(Suspended)
+        self.scheduler.remove(id).map(|state| Suspended { state, weight_updates: self.weight_updates })
     }
 
     /// Queues a request that this engine suspended, behind all others and under a new id. Its events go on where they
-    /// stopped.
+    /// stopped. If the weights have been replaced meanwhile, it fails: no one model would give its output.
     pub fn resume(&mut self, request: Suspended) -> RequestId {
         let id = self.next_id();
-        self.scheduler.waiting.insert(id, request.0);
+        if request.weight_updates == self.weight_updates {
+            self.scheduler.waiting.insert(id, request.state);
+        } else {
+            let error = Error::Request("the weights were replaced while the request was suspended".into());
+            self.events.push((id, Event::Failed(error)));
+        }
         id
     }
 

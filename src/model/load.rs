@@ -55,6 +55,26 @@ pub(super) fn pack(
     Ok(Packed { matrices: Present(matrices), vectors: Present(vectors) })
 }
 
+/// Gives the weights that a device has new numbers, apart from matrices that the program stores in another way.
+pub(super) fn refill(program: &Program, tensors: &Tensors, packed: &mut Packed, device: &mut Device) -> Result<()> {
+    for (matrix, weights) in program.matrices.iter().zip(&mut packed.matrices.0) {
+        if let Some(weights) = weights.as_mut().filter(|weights| weights.storage() == matrix.storage) {
+            with_source(matrix, tensors, &mut |source| device.refill(weights, source))?;
+        }
+    }
+    for (vector, tensor) in program.vectors.iter().zip(&mut packed.vectors.0) {
+        if let Some(tensor) = tensor {
+            device.upload(&values_as_used(vector, tensors.widened(&vector.name)?), tensor)?;
+        }
+    }
+    Ok(())
+}
+
+/// The bytes that a device can still give to weights, or `usize::MAX` if that isn't known.
+pub(super) fn free_memory(device: &Device) -> Result<usize> {
+    Ok(device.free_memory()?.or_else(free_host_memory).unwrap_or(usize::MAX))
+}
+
 /// What Linux says is available, within a container's limit and `ulimit -v`. Other systems don't refuse a model ahead of time.
 pub(super) fn free_host_memory() -> Option<usize> {
     let info = fs::read_to_string("/proc/meminfo").ok()?;
@@ -67,7 +87,16 @@ pub(super) fn free_host_memory() -> Option<usize> {
     limits.chain(address_space).chain([kib.parse::<usize>().ok()? * 1024]).min()
 }
 
-fn pack_matrix(matrix: &MatrixSpec, tensors: &Tensors, device: &mut Device) -> Result<Weights> {
+pub(super) fn pack_matrix(matrix: &MatrixSpec, tensors: &Tensors, device: &mut Device) -> Result<Weights> {
+    with_source(matrix, tensors, &mut |source| device.weights(source))
+}
+
+/// Shows `pack` the numbers of a matrix.
+fn with_source<T>(
+    matrix: &MatrixSpec,
+    tensors: &Tensors,
+    pack: &mut dyn FnMut(&WeightsSource) -> Result<T>,
+) -> Result<T> {
     let views = matrix.parts.iter().map(|part| tensors.view(&matrix.weight_of(part))).collect::<Result<Vec<_>>>()?;
     let mut bias = Vec::new();
     if matrix.bias {
@@ -97,7 +126,7 @@ fn pack_matrix(matrix: &MatrixSpec, tensors: &Tensors, device: &mut Device) -> R
         };
         parts.push(Matrix { elements, shape: Shape::new(part.outputs, matrix.inputs) });
     }
-    device.weights(&WeightsSource {
+    pack(&WeightsSource {
         bias: matrix.bias.then_some(&bias),
         groups: matrix.groups,
         gated: matrix.gated,

@@ -8,6 +8,7 @@ mod layout;
 mod load;
 mod probe;
 pub(crate) mod program;
+mod replace;
 mod rope;
 mod rotations;
 mod split;
@@ -79,6 +80,8 @@ pub struct Model {
     stages: Vec<Stage>,
     control: Control,
     probe: Option<Probe>,
+    /// Whether a replacement of the weights has stopped partway.
+    has_mixed_weights: bool,
 }
 
 impl Model {
@@ -92,9 +95,7 @@ impl Model {
     /// `layers` has each device's count. Without it, GPUs get shares in proportion to their free memory, and a CPU gets
     /// what would fill more than three quarters of that.
     pub fn load_over(checkpoint: &Checkpoint, devices: Vec<Device>, layers: Option<&[usize]>) -> Result<Self> {
-        if !checkpoint.ignores_overrides() {
-            checkpoint.refuse_overrides()?;
-        }
+        checkpoint.check_overrides()?;
         let numerics = devices.first().map_or_else(Numerics::default, Device::numerics);
         if let Some(other) = devices.iter().map(Device::numerics).find(|&other| other != numerics) {
             let problem = format!("must be the same on every device, not {numerics} and {other}");
@@ -119,7 +120,15 @@ impl Model {
             Stage::new(&program, &layout, share, weights, device)
         };
         let stages = devices.into_iter().zip(ranges).map(stage).collect::<Result<_>>()?;
-        Ok(Self { checkpoint: checkpoint.clone(), program, layout, stages, control: Control::Off, probe: None })
+        Ok(Self {
+            checkpoint: checkpoint.clone(),
+            program,
+            layout,
+            stages,
+            control: Control::Off,
+            probe: None,
+            has_mixed_weights: false,
+        })
     }
 
     /// The files that it came from.
@@ -304,6 +313,9 @@ impl Model {
 
     /// Issues a step. `None` if its logits wait to be read, and otherwise its outcomes.
     fn issue(&mut self, step: PlacedStep, cache: &mut CacheView) -> Result<Option<Vec<Result<Outcome>>>> {
+        if self.has_mixed_weights {
+            return Err(Error::Device("the device failed while it took new weights; load them again".into()));
+        }
         self.check(&step)?;
         let PlacedStep { tokens, places, outputs, readouts } = step;
         if !tokens.is_empty() {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::load::free_host_memory;
+use super::load::free_memory;
 use super::program::{Action, Instruction, Program};
 use crate::checkpoint::description::{Description, WeightSpec};
 use crate::{Device, Error, Numerics, Result};
@@ -110,10 +110,7 @@ pub(super) struct Division<'a> {
 
 impl<'a> Division<'a> {
     pub fn new(name: &'a str, description: &Description, program: &Program, devices: &'a [Device]) -> Result<Self> {
-        let room = |device: &Device| {
-            let free = device.free_memory()?.or_else(free_host_memory).unwrap_or(usize::MAX);
-            Ok(Room { free, is_cpu: device.is_cpu() })
-        };
+        let room = |device: &Device| Ok(Room { free: free_memory(device)?, is_cpu: device.is_cpu() });
         let (weights, mut before) = (Weights::new(description), vec![0]);
         for (layer, weights) in weights.layers.iter().enumerate() {
             before.push(total(weights).saturating_add(before[layer]));

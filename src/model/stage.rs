@@ -47,10 +47,8 @@ impl Stage {
         weights: Packed,
         mut device: Device,
     ) -> Result<Self> {
-        let rest = &program.trunk.instructions[share.trunk.start..];
-        let inputs = live_before(&[rest, &program.tail.instructions].concat());
         Ok(Self {
-            trunk: Phase { inputs, instructions: rest[..share.trunk.len()].to_vec() },
+            trunk: trunk_of(program, &share),
             inputs: Inputs::new(&mut device, program, layout, &share, FIRST_CAPACITY)?,
             activations: Activations::new(&mut device, program, FIRST_CAPACITY, share.is_last)?,
             share,
@@ -58,6 +56,12 @@ impl Stage {
             generation: 0,
             device,
         })
+    }
+
+    /// Goes over to a program that differs only in how some matrices are stored.
+    pub fn adopt(&mut self, program: &Program, share: Share, activations: Activations) {
+        (self.trunk, self.share, self.activations) = (trunk_of(program, &share), share, activations);
+        self.generation += 1;
     }
 
     /// Makes room for a step of `rows` rows, and tells the device all about it but its tokens.
@@ -136,4 +140,10 @@ impl Stage {
         }
         Ok(outcomes)
     }
+}
+
+fn trunk_of(program: &Program, share: &Share) -> Phase {
+    let rest = &program.trunk.instructions[share.trunk.start..];
+    let inputs = live_before(&[rest, &program.tail.instructions].concat());
+    Phase { inputs, instructions: rest[..share.trunk.len()].to_vec() }
 }

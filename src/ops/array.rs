@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::Storage;
+use super::{Elements, Storage};
 
 /// The type of an [`Array`]'s elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +74,27 @@ impl Array<'_> {
     /// The length of each axis.
     pub fn shape(&self) -> Vec<usize> {
         self.axes.iter().map(|axis| axis.size).collect()
+    }
+
+    /// Its floats, if they lie row by row with no gap.
+    ///
+    /// # Safety
+    /// It must be in host memory, which nothing writes while the result lives.
+    #[allow(unsafe_code)]
+    pub unsafe fn elements(&self) -> Option<Elements<'_>> {
+        let follows =
+            |len: usize, axis: &Axis| (axis.size == 1 || axis.stride == len as isize).then(|| len * axis.size);
+        let len = self.axes.iter().rev().try_fold(1, follows)?;
+        // An empty array may have no memory.
+        let start = if len == 0 { align_of::<f32>() } else { self.address };
+        // SAFETY: these are exactly its elements, which are aligned and readable.
+        let bytes = unsafe { std::slice::from_raw_parts(start as *const u8, len * self.dtype.size()) };
+        match self.dtype {
+            Dtype::F32 => Some(Elements::F32(bytemuck::cast_slice(bytes))),
+            Dtype::F16 => Some(Elements::F16(bytemuck::cast_slice(bytes))),
+            Dtype::Bf16 => Some(Elements::Bf16(bytemuck::cast_slice(bytes))),
+            Dtype::Bool => None,
+        }
     }
 
     /// The same elements with the order of the axes reversed.

@@ -8,12 +8,10 @@ use serde_json::{Map, Value, json};
 
 use super::class::Class;
 use super::vocabulary::Vocabulary;
-use crate::checkpoint::{Checkpoint, Fields, TOKENIZER};
+use crate::checkpoint::{
+    ADDED_TOKENS, Checkpoint, Fields, SPECIAL_TOKENS_MAP, TOKENIZER, TOKENIZER_SETTINGS as SETTINGS,
+};
 use crate::{Error, Result};
-
-const SETTINGS: &str = "tokenizer_config.json";
-const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
-const ADDED_TOKENS: &str = "added_tokens.json";
 
 /// The names of the special tokens that any model may have, in the order in which missing ones get their ids.
 pub(crate) const STANDARD_NAMES: [&str; 7] =

@@ -146,7 +146,7 @@ impl Gguf {
     ///
     /// An F32 matrix among BF16 ones becomes BF16 again if that loses nothing, as when the converter has widened it.
     /// The model then has the bits of its safetensors.
-    pub(super) fn weights(&self, source: &Source, description: &mut Description) -> Result<Tensors> {
+    pub(super) fn weights(&self, source: &Source, description: &mut Description) -> Result<Tensors<'static>> {
         let mut tensors = Tensors::sliced(self.entries(source)?, &self.slices);
         let mut matrices: Vec<_> = description.matrices_mut().collect();
         if matrices.iter().any(|matrix| matrix.storage == Storage::Bf16) {
@@ -162,7 +162,7 @@ impl Gguf {
     }
 
     /// Fetches the files, and returns every tensor as it is stored.
-    fn entries(&self, source: &Source) -> Result<BTreeMap<String, Entry>> {
+    fn entries(&self, source: &Source) -> Result<BTreeMap<String, Entry<'static>>> {
         let open = |(name, header): &(String, Header)| {
             let path = source.path(name)?.ok_or_else(|| source.lacks(name))?;
             let unreadable = |error| Error::Model(format!("can't read {}: {error}", path.display()));

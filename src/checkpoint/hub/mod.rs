@@ -19,6 +19,7 @@ use reqwest::StatusCode;
 
 use self::blob::Transfer;
 use self::client::{Client, Failure, RemoteFile};
+use super::adapter::ADAPTER_CONFIG;
 use super::gguf::file_names;
 use super::{CONFIG, Download, OnDownload, OpenOptions};
 use crate::{Error, Result};
@@ -49,7 +50,7 @@ enum Unknown {
 impl Snapshot {
     pub fn open(id: &str, options: &OpenOptions) -> Result<Self> {
         let mut snapshot = Self::as_cached(id, options)?;
-        if !snapshot.folder().join(CONFIG).is_file() {
+        if !snapshot.folder().join(snapshot.known_file()).is_file() {
             let other_files = snapshot.settle_commit().map_err(|cause| snapshot.explain(CONFIG, cause))?;
             if let Some(error) = file_names::needs_tag(id, CONFIG, &other_files) {
                 return Err(error);
@@ -80,14 +81,24 @@ impl Snapshot {
         })
     }
 
-    /// Downloads config.json, which fixes the commit that all other files come from. If the model has none, it returns
-    /// the names of the files that it does have.
+    /// The file that shows the commit to exist: config.json, or the config of an adapter that is cached without one.
+    fn known_file(&self) -> &'static str {
+        let has = |file| self.folder().join(file).is_file();
+        if has(ADAPTER_CONFIG) && !has(CONFIG) { ADAPTER_CONFIG } else { CONFIG }
+    }
+
+    /// Downloads config.json, or else an adapter's config, which fixes the commit that all other files come from. If the
+    /// model has neither, it returns the names of the files that it does have.
     fn settle_commit(&mut self) -> Result<Vec<String>, Unknown> {
-        match self.download(CONFIG) {
+        let commit = match self.download(CONFIG) {
             // The listing tells a missing model from one that has other files.
-            Err(Unknown::Failed(Failure::NoSuchFile | Failure::Status(StatusCode::NOT_FOUND))) => self.files(),
-            commit => self.pin(commit?).map(|()| Vec::new()),
-        }
+            Err(Unknown::Failed(Failure::NoSuchFile | Failure::Status(StatusCode::NOT_FOUND))) => match self.files()? {
+                files if files.iter().any(|file| file == ADAPTER_CONFIG) => self.download(ADAPTER_CONFIG),
+                files => return Ok(files),
+            },
+            commit => commit,
+        };
+        self.pin(commit?).map(|()| Vec::new())
     }
 
     /// Records the commit that the revision stands for.
@@ -187,8 +198,8 @@ impl Snapshot {
         self.with_client(|client| {
             let remote = match client.describe(&self.id, &self.commit, file) {
                 // A mirror's 404 doesn't say what is missing. It is the file only if the mirror has the model.
-                Err(Failure::Status(StatusCode::NOT_FOUND)) if file != CONFIG => {
-                    client.describe(&self.id, &self.commit, CONFIG).and(Err(Failure::NoSuchFile))
+                Err(Failure::Status(StatusCode::NOT_FOUND)) if file != self.known_file() => {
+                    client.describe(&self.id, &self.commit, self.known_file()).and(Err(Failure::NoSuchFile))
                 }
                 remote => remote,
             }?;

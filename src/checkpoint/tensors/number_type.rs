@@ -26,6 +26,11 @@ impl NumberType {
         }
     }
 
+    /// Whether it is one of the types of float that are supported.
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::Plain(Dtype::BF16 | Dtype::F16 | Dtype::F32))
+    }
+
     /// The narrowest storage that holds a matrix of this type exactly.
     pub fn storage(self) -> Storage {
         match self {

@@ -22,8 +22,8 @@ pub(super) enum Change {
     Widened,
 }
 
-impl Tensors {
-    pub(in crate::checkpoint) fn sliced(stored: BTreeMap<String, Entry>, slices: &[Slice]) -> Self {
+impl Tensors<'static> {
+    pub(in crate::checkpoint) fn sliced(stored: BTreeMap<String, Entry<'static>>, slices: &[Slice]) -> Self {
         let entry = |slice: &Slice| {
             let Entry { dtype, place: Place::File { file, offset }, .. } = &stored[&slice.stored] else {
                 unreachable!("a stored tensor lies in a file")
@@ -48,7 +48,7 @@ impl Tensors {
     }
 }
 
-impl Entry {
+impl Entry<'static> {
     pub(in crate::checkpoint) fn in_file(
         dtype: NumberType,
         shape: Vec<usize>,
@@ -69,8 +69,8 @@ impl Entry {
 
 impl Change {
     /// The bytes from `start` on of the tensor as it was before this change.
-    pub(super) fn undo(self, stored: &Entry, start: usize, len: usize) -> Result<Memory> {
-        let view = stored.view(0, stored.bytes)?;
+    pub(super) fn undo(self, stored: &Entry, start: usize, len: usize) -> Result<Memory<'static>> {
+        let view = stored.whole()?;
         let mut words = vec![0_u64; stored.bytes.div_ceil(8)];
         let (changed, out) = (view.bytes(), &mut bytemuck::cast_slice_mut(&mut words)[..stored.bytes]);
         match self {

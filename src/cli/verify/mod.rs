@@ -50,6 +50,8 @@ struct Setup {
     model: String,
     revision: Option<String>,
     profile: String,
+    /// Version 1 ignored an adapter beside the weights, and the like.
+    is_version_1: bool,
 }
 
 pub fn run(args: Args) -> Result<Status> {
@@ -82,6 +84,7 @@ impl Args {
             model: model.clone(),
             revision: self.revision.clone().or(recorded),
             profile: receipt.numerics.profile.clone(),
+            is_version_1: receipt.version == 1,
         }
     }
 
@@ -99,8 +102,8 @@ impl Args {
             }
             verdict
         };
-        // Version 1 ignored adapters and the like. The verifier refuses them for the receipts of later versions.
-        let checkpoint = self.checkpoint(&setup).map_err(&mut give_up)?.ignoring_overrides();
+        let checkpoint = self.checkpoint(&setup).map_err(&mut give_up)?;
+        let checkpoint = if setup.is_version_1 { checkpoint.ignoring_overrides() } else { checkpoint };
         // Weights are fetched only for a receipt that may be theirs. A folder's are at hand, and tell more.
         if checkpoint.revision().is_some() {
             receipt.check_config(&checkpoint).map_err(Verdict::OtherModel)?;

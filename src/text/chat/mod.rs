@@ -17,7 +17,6 @@ use crate::{Error, Result};
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
-const TOOL_USE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 /// Put after a message that is to be continued, to find its end in the prompt. A template may trim the space.
 const END_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
@@ -63,7 +62,7 @@ impl ChatTemplates {
     ) -> Result<Option<Self>> {
         let files = [
             (DEFAULT, checkpoint.optional_text(checkpoint::TEMPLATE)?),
-            (TOOL_USE, checkpoint.text_if_known(TOOL_USE_FILE)?),
+            (TOOL_USE, checkpoint.text_if_known(checkpoint::TOOL_USE_TEMPLATE)?),
         ];
         let mut sources: Vec<_> = files.into_iter().filter_map(|(name, text)| Some((name.to_owned(), text?))).collect();
         if sources.is_empty() {
