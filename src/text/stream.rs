@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::mem;
+use std::ops::Range;
 
 use super::Tokenizer;
 use crate::{Error, Result};
@@ -26,6 +27,7 @@ const MAX_STOP_BYTES: usize = 1024;
 #[derive(Clone)]
 pub struct TextStream {
     tokenizer: Tokenizer,
+    /// Sorted, so that those that begin alike are in a row.
     stops: Vec<String>,
     /// Whether the next text is the first of a message.
     opens_message: bool,
@@ -39,14 +41,30 @@ pub struct TextStream {
     stopped: Option<usize>,
 }
 
-#[derive(Clone, Copy)]
+/// One match stands for all the stop strings that begin with it, so the work doesn't grow with their number.
+#[derive(Clone)]
 struct PartialMatch {
-    /// The index of the stop string.
-    stop: usize,
-    /// How many of its bytes have come.
+    /// The indices of those strings.
+    stops: Range<usize>,
+    /// How many of their bytes have come.
     matched: usize,
     /// How many of those are text, and not special tokens.
     visible: usize,
+}
+
+impl PartialMatch {
+    /// Keeps the strings that go on with `piece`, and returns whether there are any.
+    fn narrow(&mut self, all: &[String], piece: &[u8]) -> bool {
+        let (stops, matched) = (&all[self.stops.clone()], self.matched);
+        let goes_on = |stop: &String| stop.as_bytes()[matched..].starts_with(piece);
+        if !(stops.first().is_some_and(goes_on) && stops.last().is_some_and(goes_on)) {
+            let before = stops.partition_point(|stop| stop.as_bytes()[matched..] < *piece);
+            let start = self.stops.start + before;
+            self.stops = start..start + stops[before..].partition_point(goes_on);
+        }
+        self.matched += piece.len();
+        !self.stops.is_empty()
+    }
 }
 
 impl TextStream {
@@ -55,9 +73,11 @@ impl TextStream {
     /// A stop string may spell out special tokens, each of them whole. It also matches across one that it leaves out.
     pub fn new(tokenizer: &Tokenizer, stops: &[String]) -> Result<Self> {
         check_stops(stops)?;
+        let mut stops = stops.to_vec();
+        stops.sort_unstable();
         Ok(Self {
             tokenizer: tokenizer.clone(),
-            stops: stops.to_vec(),
+            stops,
             opens_message: false,
             unfinished: Vec::new(),
             held: String::new(),
@@ -144,26 +164,25 @@ impl TextStream {
         if !self.stopped() {
             self.matches.extend(passed_over);
             // Of matches that have come equally far, the one that holds back most text stands for all.
-            self.matches.sort_by_key(|partial| (partial.stop, partial.matched, Reverse(partial.visible)));
-            self.matches.dedup_by_key(|partial| (partial.stop, partial.matched));
+            self.matches.sort_by_key(|partial| (partial.stops.start, partial.matched, Reverse(partial.visible)));
+            self.matches.dedup_by_key(|partial| (partial.stops.start, partial.matched));
         }
     }
 
     /// Keeps the matches that go on with `piece`, of which `visible` bytes are text, and stops if one is complete.
     fn advance(&mut self, piece: &str, visible: usize) {
         let stops = &self.stops;
-        self.matches.extend((0..stops.len()).map(|stop| PartialMatch { stop, matched: 0, visible: 0 }));
+        self.matches.push(PartialMatch { stops: 0..stops.len(), matched: 0, visible: 0 });
         self.matches.retain_mut(|partial| {
-            let goes_on = stops[partial.stop][partial.matched..].starts_with(piece);
-            partial.matched += piece.len();
             partial.visible += visible;
-            goes_on
+            partial.narrow(stops, piece.as_bytes())
         });
-        // Of stop strings that end together, the longest is cut, so that no part of any is left.
-        let complete = self.matches.iter().filter(|partial| partial.matched == stops[partial.stop].len());
-        if let Some(&longest) = complete.max_by_key(|complete| (complete.visible, complete.matched)) {
+        // A string sorts before those that it begins. Of those that end together, the longest is cut, so that no part
+        // of any is left.
+        let complete = self.matches.iter().filter(|partial| partial.matched == stops[partial.stops.start].len());
+        if let Some(longest) = complete.max_by_key(|complete| (complete.visible, complete.matched)) {
             self.held.truncate(self.held.len() - longest.visible);
-            self.stopped = Some(longest.stop);
+            self.stopped = Some(longest.stops.start);
             self.matches.clear();
         }
     }

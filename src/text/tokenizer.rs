@@ -7,7 +7,7 @@ use serde_json::json;
 use super::chat::{ChatFormat, ChatTemplates};
 use super::class::{self, Class};
 use super::config::{self, Tokens};
-use super::constraint::Trie;
+use super::constraint::{Recent, Trie};
 use super::lexicon::Lexicon;
 use super::vocabulary::{self, Infilling, Vocabulary};
 use super::{Chat, Prompt, gguf};
@@ -27,7 +27,7 @@ use crate::{Error, Result};
 /// # Ok::<(), samebits::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Tokenizer(pub(super) Arc<Parts>, Arc<LazyTrie>);
+pub struct Tokenizer(pub(super) Arc<Parts>, Arc<LazyTrie>, Option<Arc<Recent>>);
 
 /// Built for the first constraint.
 type LazyTrie = OnceLock<Result<Arc<Trie>>>;
@@ -119,7 +119,7 @@ impl Tokenizer {
     }
 
     pub(crate) fn from_parts(parts: Parts) -> Self {
-        Self(Arc::new(parts), Arc::default())
+        Self(Arc::new(parts), Arc::default(), Some(Arc::default()))
     }
 
     /// The ids of raw text, after the model's start token if it uses one and the text doesn't begin with it.
@@ -182,6 +182,16 @@ impl Tokenizer {
 
     pub(super) fn trie(&self) -> Result<&Arc<Trie>> {
         self.1.get_or_init(|| Trie::new(&*self.0.vocabulary).map(Arc::new)).as_ref().map_err(Error::clone)
+    }
+
+    pub(super) fn recent_constraints(&self) -> Option<&Recent> {
+        self.2.as_deref()
+    }
+
+    /// A clone that compiles each constraint anew, so that the time taken tells no client what another has sent.
+    #[cfg(feature = "openai")]
+    pub(crate) fn without_recent_constraints(&self) -> Self {
+        Self(Arc::clone(&self.0), Arc::clone(&self.1), None)
     }
 
     /// The tokens that end an output: those of the model's configs, and then the tokenizer's own `eos_token`.

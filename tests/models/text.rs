@@ -216,7 +216,7 @@ fn a_stream_gives_the_decoded_text_up_to_its_first_stop() {
     let config =
         ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(2000) };
     let token = prop::sample::select(vec![97_u32, 98, 0xe6, 0x95, 0xa3, 0xff, 257]);
-    proptest!(config, |(tokens in prop::collection::vec(token, 0..20), stops in prop::collection::vec("[ab散\u{fffd}]{1,3}", 0..3))| {
+    proptest!(config, |(tokens in prop::collection::vec(token, 0..20), stops in prop::collection::vec("[ab散\u{fffd}]{1,4}", 0..8))| {
         let whole = tokenizer.decode(&tokens);
         let first = stops.iter().filter_map(|stop| whole.find(stop).map(|start| (start + stop.len(), start))).min();
         let (pieces, reached) = stream(&tokenizer, &tokens, &stops.iter().map(String::as_str).collect::<Vec<_>>());

@@ -64,12 +64,45 @@ fn each_form_gives_only_its_own_texts_in_every_spelling() {
 
 #[test]
 fn an_exclusive_bound_is_never_reached() {
-    let ranges = [json!({"exclusiveMinimum": 0, "maximum": 0.5}), json!({"minimum": -0.5, "exclusiveMaximum": 0})];
+    let ranges = [
+        json!({"exclusiveMinimum": 0, "maximum": 0.5}),
+        json!({"minimum": -0.5, "exclusiveMaximum": 0}),
+        json!({"allOf": [{"exclusiveMinimum": 0}, {"maximum": 0.5}]}),
+        json!({"exclusiveMaximum": 0, "anyOf": [{"minimum": -0.5}]}),
+        json!({"$ref": "#/$defs/positive", "maximum": 0.5, "$defs": {"positive": {"exclusiveMinimum": 0}}}),
+    ];
     for mut schema in ranges {
         schema["type"] = "number".into();
         for text in texts(json!({"guided_json": schema, "logit_bias": {"258": 20}})) {
             assert!((1e-9..=0.5).contains(&text.parse::<f64>().unwrap().abs()), "{text}");
         }
+    }
+}
+
+#[test]
+fn a_choice_may_have_thousands_of_texts_and_any_characters() {
+    let labels: Vec<String> = (0..15_000).map(|label| format!("label {label}")).collect();
+    let chosen = texts(json!({"guided_choice": labels}));
+    assert!(chosen.len() > 6 && chosen.iter().all(|text| labels.contains(text)), "{chosen:?}");
+    let signs: String = (0..128).map(char::from).chain("€\u{2028}😀".chars()).collect();
+    assert_eq!(texts(json!({"guided_choice": [signs]})), [signs]);
+}
+
+#[test]
+fn each_request_gets_its_own_constraint_whatever_was_compiled_before() {
+    let mut engine = engine();
+    let mut answer = |constraint: Value| {
+        let request = job(&engine, json!({"structured_outputs": constraint}), 0).unwrap().request();
+        engine.complete(request).unwrap().text.replace(char::is_whitespace, "")
+    };
+    for label in (0..20).chain((0..20).rev()).map(|label: u8| label.to_string()) {
+        assert_eq!(answer(json!({"choice": [label]})), label);
+    }
+    for [first, second] in [["a", "b"], ["b", "a"], ["a", "b"]] {
+        let properties = json!({first: {"const": 1}, second: {"const": 1}});
+        let schema =
+            json!({"type": "object", "properties": properties, "required": ["a", "b"], "additionalProperties": false});
+        assert_eq!(answer(json!({"json": schema})), json!({first: 1, second: 1}).to_string());
     }
 }
 

@@ -112,6 +112,27 @@ fn a_job_with_required_calls_resumes_and_its_messages_are_verified() {
 }
 
 #[tokio::test]
+async fn what_could_not_be_honoured_is_refused_with_its_cause() {
+    let model = edited_model("chat_template.jinja", |bytes| *bytes = format!("{TEMPLATE}<think>").into());
+    let server = Server::start(model.path().to_str().unwrap(), &[]);
+    let user = json!({"role": "user", "content": "Go."});
+    let result = |kind: &str| json!({"role": "tool", "tool_call_id": "a", "content": [{"type": kind}]});
+    let media = "image image_url input_image audio audio_url input_audio video video_url file input_file".split(' ');
+    let mut cases: Vec<_> = media.map(|kind| (json!({"messages": [user, result(kind)]}), kind)).collect();
+    cases.extend([
+        (json!({"messages": [with(&user, json!({"images": ["aGk="]}))]}), "only text"),
+        (json!({"tools": [{"type": "function", "function": {"name": "f", "strict": "true"}}]}), "as its strict"),
+        (json!({"guided_choice": ["yes", " no"]}), "starts with white space"),
+    ]);
+    let plain = json!({"messages": [user, result("table")], "max_tokens": 1, "guided_choice": ["yes", "no"]});
+    assert_eq!(answer(server.post(CHAT).json(&plain)).await.0, 200);
+    for (more, cause) in cases {
+        let (status, body) = answer(server.post(CHAT).json(&with(&plain, more))).await;
+        assert!(status == 400 && body["error"]["message"].as_str().unwrap().contains(cause), "{cause}: {body}");
+    }
+}
+
+#[tokio::test]
 async fn only_a_named_web_front_end_is_admitted() {
     let mut server = Server::start(TINY, &["--allow-origin", "HTTP://Chat.test:80/", "--api-key", "sesame"]);
     let ask = async |request: reqwest::RequestBuilder, origin: &str| {

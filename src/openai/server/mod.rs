@@ -174,7 +174,7 @@ impl Server {
             receipts: options.receipts.as_deref().map(ReceiptFile::open).transpose()?,
             log: Log::start().map_err(cant_serve)?,
             cache_metrics,
-            tokenizer: engine.tokenizer().clone(),
+            tokenizer: engine.tokenizer().without_recent_constraints(),
             fingerprint: fingerprint(&engine, &identity)?,
             identity,
             unapplied_settings: Settings::unsupported(&checkpoint),

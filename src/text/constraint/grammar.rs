@@ -69,7 +69,10 @@ pub(super) fn expression(form: &Form) -> Result<String> {
     Ok(match form {
         Form::Json(schema) => of_schema(schema)?,
         Form::JsonObject => of_schema(&json!({"type": "object"}))?,
-        Form::Choice(texts) => format!("({})", texts.iter().map(|text| literal(text)).collect::<Vec<_>>().join(" | ")),
+        // As one expression, since the parser can follow only 2,000 strings at once.
+        Form::Choice(texts) => {
+            format!("/(?:{})/", texts.iter().map(|text| escaped(text)).collect::<Vec<_>>().join("|"))
+        }
         Form::Regex(regex) => format!("/(?:{})/", regex_to_lark(regex, "dw")),
         Form::Grammar(grammar) => format!("%lark {{\n{}\n}}", as_lark(grammar)?),
     })
@@ -91,6 +94,12 @@ pub(super) fn of_schema(schema: &Value) -> Result<String> {
 /// A Lark string.
 pub(in crate::text) fn literal(text: &str) -> String {
     json!(text).to_string().replace('\x7f', r"\u007f")
+}
+
+/// An expression for this text alone, which can stand between Lark's slashes.
+fn escaped(text: &str) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || c == ' ' || c == '_';
+    text.chars().map(|c| if is_plain(c) { c.into() } else { format!(r"\x{{{:x}}}", u32::from(c)) }).collect()
 }
 
 fn as_lark(grammar: &str) -> Result<String> {

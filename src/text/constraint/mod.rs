@@ -5,6 +5,7 @@ mod gbnf;
 mod grammar;
 mod numbers;
 mod reasoning;
+mod recent;
 mod trie;
 
 use std::fmt::{self, Display};
@@ -13,6 +14,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub(crate) use follower::Follower;
 pub(super) use grammar::literal;
 pub use reasoning::Reasoning;
+pub(super) use recent::Recent;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::{Map, Value, json};
 pub(super) use trie::Trie;
@@ -64,7 +66,7 @@ struct Shared {
     form: Form,
     /// The form as JSON. Unlike equal values, equal texts have their properties in the same order.
     text: String,
-    compiled: Mutex<Option<grammar::Compiled>>,
+    compiled: Mutex<Option<Arc<grammar::Compiled>>>,
 }
 
 impl Constraint {
@@ -129,21 +131,28 @@ impl Constraint {
     /// Compiles it for a tokenizer, which an engine would otherwise do when it is given the request.
     pub fn compile(&self, tokenizer: &Tokenizer) -> Result<()> {
         self.reasoning.iter().try_for_each(|reasoning| reasoning.check(tokenizer).map(drop))?;
-        self.with_compiled(tokenizer, |_| ())
+        self.compiled(tokenizer).map(drop)
     }
 
     /// Starts on one output.
     pub(crate) fn follow(&self, tokenizer: &Tokenizer) -> Result<Follower> {
-        Follower::new(self.with_compiled(tokenizer, grammar::Compiled::clone)?, self.reasoning(), tokenizer)
+        Follower::new(grammar::Compiled::clone(&*self.compiled(tokenizer)?), self.reasoning(), tokenizer)
     }
 
-    fn with_compiled<T>(&self, tokenizer: &Tokenizer, read: impl FnOnce(&grammar::Compiled) -> T) -> Result<T> {
-        let trie = tokenizer.trie()?;
-        let mut kept = self.shared.compiled.lock().unwrap_or_else(PoisonError::into_inner);
-        match kept.as_ref().filter(|compiled| Arc::ptr_eq(&compiled.trie, trie)) {
-            Some(compiled) => Ok(read(compiled)),
-            None => Ok(read(kept.insert(grammar::Compiled::new(self.form(), trie)?))),
-        }
+    fn compiled(&self, tokenizer: &Tokenizer) -> Result<Arc<grammar::Compiled>> {
+        let (Shared { form, text, compiled }, trie) = (&*self.shared, tokenizer.trie()?);
+        let mut kept = compiled.lock().unwrap_or_else(PoisonError::into_inner);
+        let (own, recent) = (kept.clone().filter(|own| Arc::ptr_eq(&own.trie, trie)), tokenizer.recent_constraints());
+        let compiled = match own.or_else(|| recent?.find(text)) {
+            Some(compiled) => compiled,
+            None => {
+                let compiled = Arc::new(grammar::Compiled::new(form, trie)?);
+                recent.into_iter().for_each(|recent| recent.add(text, &compiled));
+                compiled
+            }
+        };
+        *kept = Some(Arc::clone(&compiled));
+        Ok(compiled)
     }
 
     fn to_json(&self) -> Value {
