@@ -44,21 +44,51 @@ pub(super) struct Answer {
     pub text_rules: Option<(u32, Map<String, Value>)>,
     pub text: String,
     pub tokens: Vec<Token>,
-    /// What else tells two results apart.
+    /// What else tells two results apart, and is shown if it does.
     pub evidence: Map<String, Value>,
+    /// A receipt's ids, the bits of its log-probabilities and its digests, whatever their lengths.
+    pub steps: (Vec<u32>, Vec<u32>, Vec<String>),
+}
+
+/// A line of a snapshot.
+pub(super) enum Stored {
+    Receipt(Box<Receipt>),
+    Server(Box<ServerAnswer>),
+}
+
+impl Stored {
+    pub fn parse(record: &str) -> Result<Self> {
+        Receipt::parse(record).map(|receipt| Self::Receipt(receipt.into())).or_else(
+            |error| match serde_json::from_str::<ServerAnswer>(record) {
+                Ok(answer) if answer.version == SERVER_VERSION => Ok(Self::Server(answer.into())),
+                Ok(_) => Err(Error::Request("it is a server's answer in a later version of the format".into())),
+                Err(_) => Err(error),
+            },
+        )
+    }
+
+    pub fn prompt_and_sample(&self) -> (&Prompt, u64) {
+        match self {
+            Self::Receipt(receipt) => (&receipt.prompt, receipt.sampling.sample),
+            Self::Server(answer) => (&answer.prompt, answer.sample()),
+        }
+    }
+
+    pub fn answer(&self) -> Answer {
+        match self {
+            Self::Receipt(receipt) => Answer::from(&**receipt),
+            Self::Server(answer) => Answer::from(&**answer),
+        }
+    }
+}
+
+impl ServerAnswer {
+    fn sample(&self) -> u64 {
+        self.sampling.get("sample").and_then(Value::as_u64).unwrap_or(0)
+    }
 }
 
 impl Answer {
-    pub fn parse(record: &str) -> Result<Self> {
-        Receipt::parse(record).map(|receipt| Self::from(&receipt)).or_else(|error| {
-            match serde_json::from_str::<ServerAnswer>(record) {
-                Ok(answer) if answer.version == SERVER_VERSION => Ok(Self::from(&answer)),
-                Ok(_) => Err(Error::Request("it is a server's answer in a later version of the format".into())),
-                Err(_) => Err(error),
-            }
-        })
-    }
-
     /// Its seed, which a receipt writes as text.
     pub fn seed(&self) -> Option<u64> {
         let seed = self.settings.get("seed")?;
@@ -91,7 +121,7 @@ impl From<&Receipt> for Answer {
         if let Some(constraint) = settings.get_mut("structured_outputs") {
             *constraint = constraint.to_string().into();
         }
-        let rest = json!([receipt.token_ids, receipt.logprobs, receipt.step_digests]).to_string();
+        let bits = receipt.logprobs.iter().map(|logprob| logprob.to_bits()).collect();
         Self {
             prompt: receipt.prompt.clone(),
             prompt_token_ids: receipt.prompt_token_ids.clone(),
@@ -112,17 +142,11 @@ impl From<&Receipt> for Answer {
             )),
             text: receipt.text.clone(),
             tokens: receipt.token_ids.iter().zip(&receipt.logprobs).map(token).collect(),
-            evidence: members([
-                ("finish_reason", json!(receipt.finish_reason)),
-                ("digest", json!(receipt.digest)),
-                (STEPS, blake3::hash(rest.as_bytes()).to_string().into()),
-            ]),
+            evidence: members([("finish_reason", json!(receipt.finish_reason)), ("digest", json!(receipt.digest))]),
+            steps: (receipt.token_ids.clone(), bits, receipt.step_digests.clone()),
         }
     }
 }
-
-/// The key of the evidence that stands for all of a receipt's lists.
-pub(super) const STEPS: &str = "steps";
 
 impl From<&ServerAnswer> for Answer {
     fn from(answer: &ServerAnswer) -> Self {
@@ -130,7 +154,7 @@ impl From<&ServerAnswer> for Answer {
         Self {
             prompt: answer.prompt.clone(),
             prompt_token_ids: Vec::new(),
-            sample: answer.sampling.get("sample").and_then(Value::as_u64).unwrap_or(0),
+            sample: answer.sample(),
             settings: answer.sampling.clone(),
             model: answer.server.clone(),
             text_rules: None,
@@ -140,6 +164,7 @@ impl From<&ServerAnswer> for Answer {
                 ("finish_reason", json!(answer.finish_reason)),
                 ("content_bytes", json!(answer.content_bytes)),
             ]),
+            steps: Default::default(),
         }
     }
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::answer::{Answer, STEPS};
+use super::answer::Answer;
 use super::view::diff;
 use crate::audit::{case_name, prompt_text};
 use crate::batch::Origin;
@@ -172,8 +172,8 @@ impl Case {
             model |= self.note_differences(old, new);
         }
         let output = self.note_differences(&old.evidence, &new.evidence)
-            || (&old.text, &old.tokens, &old.prompt_token_ids) != (&new.text, &new.tokens, &new.prompt_token_ids);
-        self.differences.retain(|difference| difference.field != STEPS);
+            || (&old.text, &old.tokens, &old.prompt_token_ids) != (&new.text, &new.tokens, &new.prompt_token_ids)
+            || old.steps != new.steps;
         let causes =
             [(prompt, Cause::Prompt), (settings, Cause::Settings), (model, Cause::Model), (output, Cause::Output)];
         causes.into_iter().find(|&(applies, _)| applies).map(|(_, cause)| cause)

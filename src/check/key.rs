@@ -2,12 +2,40 @@
 
 use std::collections::HashMap;
 
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
+
 use crate::batch::Origin;
 use crate::text::Prompt;
 use crate::{Error, Result};
 
 /// The start of a hash of a case's id or prompt, its sample, and how often those came before.
 pub(super) type Key = [u8; 16];
+
+/// What names a line of prompts or of answers. Reading it only skims the rest.
+#[derive(Default, Deserialize)]
+pub(super) struct Ids {
+    id: Option<Box<RawValue>>,
+    custom_id: Option<Box<RawValue>>,
+    system_fingerprint: Option<IgnoredAny>,
+}
+
+impl Ids {
+    /// A line that can't be read has none.
+    pub fn read(json: &str) -> Self {
+        serde_json::from_str(json).unwrap_or_default()
+    }
+
+    pub fn into_prompt_origin(self) -> Origin {
+        Origin { id: self.id, custom_id: self.custom_id, ..Origin::default() }
+    }
+
+    /// In a line of `serve --receipts`, `id` is the response's, and names no prompt.
+    pub fn into_answer_origin(self) -> Origin {
+        if self.system_fingerprint.is_some() { Origin::default() } else { self.into_prompt_origin() }
+    }
+}
 
 /// Gives the cases of one file their keys.
 #[derive(Default)]

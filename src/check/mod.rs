@@ -81,10 +81,14 @@ impl Check {
         Ok(Pending { number: self.report.reserve(), case: Case::new(line, origin, Some(prompt), sample), old })
     }
 
-    /// Adds a prompt that can't be run. If it has an id, the snapshot's case is not reported as removed.
+    /// Adds a prompt that can't be run. If it has an id, the snapshot's samples of it are not reported as removed.
     fn fail(&mut self, line: usize, origin: &Origin, error: &Error) -> Result<()> {
         if let Some(id) = origin.name() {
-            self.report.old.take(self.keys.of_id(line, &id, 0)?)?;
+            for sample in 0.. {
+                if self.report.old.take(self.keys.of_id(line, &id, sample)?)?.is_none() {
+                    break;
+                }
+            }
         }
         self.report.push(&Case::new(line, origin, None, 0).failing(error))
     }

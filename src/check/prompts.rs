@@ -1,10 +1,9 @@
 //! The prompts to check. All are read first, so that a duplicate id is found before any work is done.
 
-use super::key::Keys;
+use super::key::{Ids, Keys};
 use super::spool::{Place, Spool};
 use crate::Result;
-use crate::batch::{Asked, Entry};
-use crate::text::Framing;
+use crate::batch::Entry;
 
 /// The entries of a file of prompts.
 pub struct Prompts {
@@ -21,7 +20,9 @@ impl Prompts {
 
     /// Adds the entry that starts on this line.
     pub fn push(&mut self, line: usize, entry: Entry) -> Result<()> {
-        if let Some(id) = Asked::read(0, &entry, &Framing::default(), None).origin.name() {
+        if let Entry::Json(json) = &entry
+            && let Some(id) = Ids::read(json).into_prompt_origin().name()
+        {
             self.ids.of_id(line, &id, 0)?;
         }
         self.places.push(self.spool.push(&(line, entry))?);

@@ -146,9 +146,8 @@ impl Question {
         let body = Remote::adapt(body, &self.prompt, &Settings { seed, ..self.settings.clone() }).map_err(invalid)?;
         let reply = remote.complete(&body, &self.prompt).await;
         let reply = reply.map_err(|error| Failed { is_refusal: error.is_refusal(), error: error.message })?;
-        // Empty answers would all match, and show nothing.
-        if reply.text.trim().is_empty() && reply.steps.is_empty() {
-            return Err(Failed { error: "the answer is empty, and has no log-probabilities".into(), is_refusal: true });
+        if reply.is_empty() {
+            return Err(Failed { error: Reply::EMPTY.into(), is_refusal: true });
         }
         let mut sampling = fields_of(&self.settings);
         sampling.insert("sample".into(), self.sample.into());

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use serde::Deserialize;
 
 use super::Case;
-use super::answer::Answer;
-use super::key::{Key, Keys};
+use super::answer::{Answer, Stored};
+use super::key::{Ids, Key, Keys};
 use super::spool::{Place, Spool};
 use crate::batch::{Entry, Origin};
 use crate::request::json::{self, MAX_VALUES};
@@ -15,17 +15,13 @@ use crate::{Error, Result};
 /// Receipts as `generate --json` writes them, or a server's answers as a check of it does.
 pub struct Snapshot {
     pub(super) spool: Spool,
-    stored: Vec<Stored>,
+    /// Each case's line in the file, and its place in the spool.
+    stored: Vec<(usize, Place)>,
     /// The index of each case that hasn't been taken.
     untaken: HashMap<Key, usize>,
     keys: Keys,
     /// The prompts that failed, and so have no answer.
     failures: Vec<Place>,
-}
-
-struct Stored {
-    line: usize,
-    place: Place,
 }
 
 /// A case's line, which prompt it answers, and its answer.
@@ -52,16 +48,18 @@ impl Snapshot {
             Entry::Unreadable(cause) => return Err(at_line(Error::Request(cause))),
         };
         json::check_size(record.as_bytes(), 4 * MAX_VALUES).map_err(|refusal| at_line(refusal.into()))?;
-        let origin = origin_of(&record);
-        match (Answer::parse(&record), serde_json::from_str(&record)) {
-            (Ok(answer), _) => {
-                self.untaken.insert(self.keys.next(line, &origin, &answer.prompt, answer.sample)?, self.stored.len());
-                self.stored.push(Stored { line, place: self.spool.push_text(&record)? });
+        let origin = Ids::read(&record).into_answer_origin();
+        match Stored::parse(&record) {
+            Ok(stored) => {
+                let (prompt, sample) = stored.prompt_and_sample();
+                self.untaken.insert(self.keys.next(line, &origin, prompt, sample)?, self.stored.len());
+                self.stored.push((line, self.spool.push_text(&record)?));
             }
-            (Err(_), Ok(Failure { error })) if record.starts_with(r#"{"index":"#) => {
+            Err(error) => {
+                let failure = serde_json::from_str(&record).ok().filter(|_| record.starts_with(r#"{"index":"#));
+                let Failure { error } = failure.ok_or_else(|| at_line(error))?;
                 self.failures.push(self.spool.push(&Case::new(line, &origin, None, 0).failing(error))?);
             }
-            (Err(error), _) => return Err(at_line(error)),
         }
         Ok(())
     }
@@ -74,8 +72,8 @@ impl Snapshot {
     /// The answer of a case, and where its line is.
     pub(super) fn take(&mut self, key: Key) -> Result<Option<(Place, Answer)>> {
         let Some(index) = self.untaken.remove(&key) else { return Ok(None) };
-        let place = self.stored[index].place;
-        Ok(Some((place, Answer::parse(&self.spool.text(place)?)?)))
+        let (_, place) = self.stored[index];
+        Ok(Some((place, Stored::parse(&self.spool.text(place)?)?.answer())))
     }
 
     pub(super) fn cases(&self) -> impl Iterator<Item = Result<Found>> {
@@ -90,23 +88,12 @@ impl Snapshot {
     }
 
     pub(super) fn case(&self, index: usize) -> Result<Found> {
-        let Stored { line, place } = self.stored[index];
+        let (line, place) = self.stored[index];
         let record = self.spool.text(place)?;
-        Ok((line, origin_of(&record), Answer::parse(&record)?))
+        Ok((line, Ids::read(&record).into_answer_origin(), Stored::parse(&record)?.answer()))
     }
 
     pub(super) fn failures(&self) -> impl Iterator<Item = Result<Case>> {
         self.failures.iter().map(|&place| self.spool.get(place))
     }
-}
-
-fn origin_of(record: &str) -> Origin {
-    /// A line of `serve --receipts`, whose `id` is its response's and names no prompt.
-    #[derive(Deserialize)]
-    struct Served {
-        #[serde(rename = "system_fingerprint")]
-        _fingerprint: String,
-    }
-    let is_served = serde_json::from_str::<Served>(record).is_ok();
-    serde_json::from_str(record).ok().filter(|_| !is_served).unwrap_or_default()
 }

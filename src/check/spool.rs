@@ -8,7 +8,16 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
 
-pub(super) struct Spool(File);
+/// Values are written to the file once this much has gathered.
+const BUFFER_BYTES: usize = 64 << 10;
+
+pub(super) struct Spool {
+    file: File,
+    /// The file's length.
+    written: u64,
+    /// The values that follow it.
+    buffer: String,
+}
 
 /// Where a value is in its spool.
 #[derive(Clone, Copy)]
@@ -19,12 +28,17 @@ pub(super) struct Place {
 
 impl Spool {
     pub fn new() -> Result<Self> {
-        tempfile::tempfile().map(Self).map_err(failed)
+        Ok(Self { file: tempfile::tempfile().map_err(failed)?, written: 0, buffer: String::new() })
     }
 
     pub fn push_text(&mut self, text: &str) -> Result<Place> {
-        let start = self.0.seek(SeekFrom::End(0)).map_err(failed)?;
-        self.0.write_all(text.as_bytes()).map_err(failed)?;
+        let start = self.written + self.buffer.len() as u64;
+        self.buffer += text;
+        if self.buffer.len() >= BUFFER_BYTES {
+            let full = std::mem::take(&mut self.buffer);
+            self.file.seek(SeekFrom::End(0)).and_then(|_| self.file.write_all(full.as_bytes())).map_err(failed)?;
+            self.written += full.len() as u64;
+        }
         Ok(Place { start, bytes: text.len() })
     }
 
@@ -33,8 +47,11 @@ impl Spool {
     }
 
     pub fn text(&self, place: Place) -> Result<String> {
-        let mut bytes = vec![0; place.bytes];
-        (&self.0).seek(SeekFrom::Start(place.start)).and_then(|_| (&self.0).read_exact(&mut bytes)).map_err(failed)?;
+        if let Some(start) = place.start.checked_sub(self.written) {
+            return Ok(self.buffer[start as usize..][..place.bytes].into());
+        }
+        let (mut file, mut bytes) = (&self.file, vec![0; place.bytes]);
+        file.seek(SeekFrom::Start(place.start)).and_then(|_| file.read_exact(&mut bytes)).map_err(failed)?;
         String::from_utf8(bytes).map_err(|error| failed(io::Error::other(error)))
     }
 

@@ -43,7 +43,7 @@ pub struct Args {
 }
 
 pub fn run(Args { runs, prompts, control, shared }: Args) -> Result<Status> {
-    let command_line = CommandLine::read::<Args>("audit")?;
+    let (command_line, shared) = (CommandLine::read::<Args>("audit")?, shared.with_prompt_read()?);
     let prompts = prompts.as_deref().map(Prompts::read).transpose()?;
     let runs = runs.unwrap_or(RUNS.max(RUNS_OF_EACH * prompts.as_ref().map_or(1, Prompts::count)));
     let for_server = match &prompts {
@@ -58,7 +58,7 @@ pub fn run(Args { runs, prompts, control, shared }: Args) -> Result<Status> {
         }
         None => local(&shared, prompts, runs, control)?,
     };
-    report.command = Some(command_line.to_repeat(&report.setup, seed));
+    report.command = Some(command_line.to_repeat(&report.setup, seed, &shared.prompt));
     shared.publish(&report, text, Report::to_html)?;
     Ok(match report.verdict {
         Verdict::Identical => Status::Success,

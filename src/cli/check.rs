@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use samebits::audit::Remote;
-use samebits::batch::{Asked, Batch, DEFAULT_TOKENS, Entry};
+use samebits::batch::{Asked, Batch, DEFAULT_TOKENS};
 use samebits::check::{Check, Prompts, Report, Snapshot};
 use samebits::html::PageFile;
 use samebits::receipt::Settings;
@@ -69,11 +69,11 @@ struct ReportArgs {
 pub fn run(args: Args) -> Result<Status> {
     let check = Check::new(args.read_snapshot()?)?;
     let (mut prompts, mut first_prompt, framing) = (Prompts::new()?, None, args.subject.chat.framing());
-    read_each(&args.prompts, Entries::prompts, |line, entry| {
+    Entries::prompts(&args.prompts)?.for_each(|line, entry| {
         if first_prompt.is_none() {
             first_prompt = Asked::read(0, &entry, &framing, None).request.ok().map(|request| request.prompt);
         }
-        prompts.push(line, entry)
+        Ok(prompts.push(line, entry)?)
     })?;
     ensure!(prompts.count() > 0, "{} has no prompts", args.prompts.display());
 
@@ -140,19 +140,8 @@ impl Args {
 
 fn read_answers(path: &Path) -> Result<Snapshot> {
     let mut answers = Snapshot::new()?;
-    read_each(path, Entries::receipts, |line, entry| answers.push(line, entry)).map(|()| answers)
-}
-
-fn read_each(
-    path: &Path,
-    open: fn(&Path) -> Result<Entries>,
-    mut take: impl FnMut(usize, Entry) -> samebits::Result<()>,
-) -> Result<()> {
-    let mut entries = open(path)?;
-    while let Some((line, entry)) = entries.next(true)? {
-        take(line, entry).with_context(|| path.display().to_string())?;
-    }
-    Ok(())
+    Entries::receipts(path)?.for_each(|line, entry| Ok(answers.push(line, entry)?))?;
+    Ok(answers)
 }
 
 fn status(report: &Report, is_updated: bool) -> Result<Status> {

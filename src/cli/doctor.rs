@@ -18,7 +18,7 @@ pub struct Args {
     /// Only cpu, cuda or cuda:N; auto checks them all
     #[arg(long, default_value_t)]
     device: Target,
-    /// Only this instruction set: scalar, avx2, avx512, avx512-bf16 or neon
+    /// Only this instruction set: scalar, avx2, avx-vnni, avx512, avx512-bf16, neon or neon-dot
     #[arg(long)]
     isa: Option<Isa>,
     /// CPU threads [default: one for each core]

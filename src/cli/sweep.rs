@@ -30,7 +30,7 @@ pub struct Args {
 }
 
 pub fn run(Args { temperatures, runs, shared }: Args) -> Result<Status> {
-    let command_line = CommandLine::read::<Args>("sweep")?;
+    let (command_line, shared) = (CommandLine::read::<Args>("sweep")?, shared.with_prompt_read()?);
     let stated = shared.subject.sampling.settings();
     let seed = stated.seed.unwrap_or(0);
     let temperatures = stated.temperature.map_or(temperatures, |only| vec![only]);
@@ -43,7 +43,7 @@ pub fn run(Args { temperatures, runs, shared }: Args) -> Result<Status> {
         let sweep = Sweep { job, temperatures, runs, speculation: !shared.subject.engine.no_speculation };
         sweep.run(&mut engine, progress::callback("runs"))?
     };
-    report.command = Some(command_line.to_repeat(&report.setup, seed));
+    report.command = Some(command_line.to_repeat(&report.setup, seed, &shared.prompt));
     shared.publish(&report, text, SweepReport::to_html)?;
     Ok(if report.doubt().is_none() { Status::Success } else { Status::Inconclusive })
 }

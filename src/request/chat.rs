@@ -29,8 +29,9 @@ impl Fields {
             return Ok(());
         }
         let Some(tokenizer) = tokenizer else {
-            // A server knows what its own template calls it.
-            arguments.insert("reasoning_effort".into(), effort.into());
+            // A server knows what its own template calls them.
+            arguments.extend(effort.map(|word| ("reasoning_effort".into(), word.into())));
+            arguments.extend(verbosity.map(|word| ("verbosity".into(), word.into())));
             return Ok(());
         };
         let format = AnswerFormat::of(&Chat { arguments: arguments.clone(), ..Chat::new(Vec::new()) }, tokenizer);

@@ -143,3 +143,11 @@ fn bad_input_exits_2_with_one_line_that_names_the_cause() {
         assert!(message.contains(cause) && output.stdout.is_empty(), "{message}");
     }
 }
+
+#[test]
+fn a_reports_command_has_the_prompt_that_was_piped_in() {
+    let mut audit = cargo_bin_cmd!();
+    audit.args(SHORT).args(["--model", &fixture("llama"), "--json", "--prompt", "-"]).write_stdin("a b\n");
+    let report: Value = serde_json::from_slice(&audit.output().unwrap().stdout).unwrap();
+    assert!(report["command"].as_str().unwrap().contains(" --prompt='a b' "), "{}", report["command"]);
+}

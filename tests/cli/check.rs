@@ -200,3 +200,38 @@ fn diff_compares_two_files_and_its_reports_keep_text_as_text() {
     fs::write(&old, first).and_then(|()| fs::write(&new, second)).unwrap();
     run(&mut diff(""), 0);
 }
+
+#[test]
+fn no_sample_of_a_prompt_that_fails_is_reported_as_removed() {
+    let suite = Suite::new(&[json!({"id": "a", "prompt": "x", "n": 3})]);
+    suite.write(&[json!({"id": "a", "prompt": "x", "n": 3, "top_p": 7})]);
+    let report = json_lines(&run(&mut suite.check("--json"), 2).stdout).remove(0);
+    assert_eq!(json!([report["cases"], report["changes"], report["errors"][0]["id"]]), json!([1, [], "a"]));
+}
+
+#[test]
+fn the_order_of_a_tools_keys_is_part_of_the_prompt() {
+    let model = crate::llama_with(&json!({}));
+    fs::write(model.path().join("chat_template.jinja"), "{{ tools | tojson }}{{ messages[0].content }}").unwrap();
+    let flags = format!(" --model {}", model.path().display());
+    let with_tool = |tool: Value| [json!({"id": "a", "prompt": "x", "tools": [tool]})];
+    let suite = Suite::new(&[case("a")]);
+    suite.write(&with_tool(json!({"name": "f", "description": "d"})));
+    run(&mut suite.check(&format!("--update{flags}")), 0);
+    suite.write(&with_tool(json!({"description": "d", "name": "f"})));
+    assert_eq!(causes(&suite.changes(&flags)), json!([["a", "prompt"]]));
+}
+
+#[test]
+fn a_snapshot_of_many_buffers_keeps_every_line_and_a_changed_step_digest_is_found() {
+    let cases: Vec<Value> = (0..200).map(|id| json!({"id": id, "token_ids": [id], "max_tokens": 1})).collect();
+    let suite = Suite::new(&cases);
+    let (written, mut lines) = (suite.snapshot(), json_lines(suite.snapshot().as_bytes()));
+    assert!(written.len() > 2 * (64 << 10) && lines.iter().zip(0..).all(|(line, id)| line["id"] == id));
+    lines[150]["step_digests"][0] = "0".repeat(16).into();
+    let edited = written.replace(written.lines().nth(150).unwrap(), &lines[150].to_string());
+    fs::write(suite.path("snapshot.jsonl"), edited).unwrap();
+    assert_eq!(causes(&suite.changes("")), json!([[150, "output"]]));
+    run(&mut suite.check("--update"), 0);
+    assert_eq!(suite.snapshot(), written);
+}

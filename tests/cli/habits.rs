@@ -1,10 +1,12 @@
 //! The forms that people try first.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use crate::{LLAMA, generate, json_lines, run, samebits, text};
+use crate::{BINARY, LLAMA, generate, json_lines, run, samebits, text};
 
 #[test]
 fn a_prompt_may_be_an_argument_or_standard_input() {
@@ -45,4 +47,26 @@ fn a_file_of_texts_gets_the_scores_of_each_alone() {
         [0, 1, 3].iter().all(|&index| records[index]["digest"] == alone["digest"] && records[index]["index"] == index)
     );
     assert!(records[1]["id"] == 5 && records[2]["error"].as_str().unwrap().contains("out of range"));
+    for key in ["temperature", "n", "prompt_logprobs"] {
+        let refused = run(score("--texts -").write_stdin(json!({"text": "Hello", key: 2}).to_string()), 2);
+        assert!(text(&refused.stderr).contains("a score takes no"), "{key}");
+    }
+}
+
+#[test]
+fn without_a_terminal_only_a_long_job_writes_lines_of_progress() {
+    let quick = run(generate("--max-tokens 1 --prompts -").write_stdin("Hi"), 0);
+    assert!(!text(&quick.stderr).contains("outputs in"));
+
+    let mut job = Command::new(BINARY);
+    job.args(["generate", "--model", LLAMA, "--device", "cpu", "--max-tokens", "1", "--prompts", "-"]);
+    let mut job = job.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let (mut input, log) = (job.stdin.take().unwrap(), BufReader::new(job.stderr.take().unwrap()));
+    let mut counts = log.lines().map(Result::unwrap).filter(|line| line.contains(" outputs in "));
+    // The job waits for its input for as long as the first line takes.
+    assert!(counts.next().unwrap().starts_with("progress: 0 outputs in 00:"));
+    input.write_all(b"Hi\nHo\n").unwrap();
+    drop(input);
+    assert!(counts.last().unwrap().starts_with("ended after 2 outputs in 00:"));
+    assert!(job.wait().unwrap().success());
 }

@@ -93,7 +93,13 @@ impl Audit {
             Control::Off => Some(self.run_control(engine, &mut |_| progress(0))?),
             _ => None,
         };
-        let findings = self.find(engine, true, &mut progress)?;
+        let findings = self.with_control(engine, |engine| {
+            let mut findings = self.run_workload(engine, &mut progress)?;
+            self.add_long_context(engine, &mut findings, &mut |_| progress(self.runs))?;
+            let elsewhere = "repeat the audit on another machine, device or instruction set, and compare the digests";
+            findings.not_tested.push(untested("other hardware", elsewhere));
+            Ok(findings)
+        })?;
         let control = ControlFindings::from(control.as_ref().unwrap_or(&findings));
         let doubt = doubt(&findings, &control);
         Ok(Report::new(setup, self.runs, findings, control, doubt))
@@ -106,7 +112,7 @@ impl Audit {
             let (speculation, control) = (self.speculation, Control::All);
             let mut control = Self { runs, max_batch, speculation, control, ..Self::new(self.job.clone()) };
             control.job.parameters.max_tokens = self.job.parameters.max_tokens.min(max_tokens);
-            findings = control.find(engine, false, progress)?;
+            findings = control.with_control(engine, |engine| control.run_workload(engine, progress))?;
             if findings.diverged_runs > 0 || findings.runs < runs {
                 break;
             }
@@ -114,16 +120,20 @@ impl Audit {
         Ok(findings)
     }
 
-    /// Runs the workload, with the model's control set for as long as that takes.
-    fn find(&self, engine: &mut Engine, goes_long: bool, progress: OnProgress) -> Result<Findings> {
+    /// Sets the model's control for as long as `find` takes.
+    fn with_control(
+        &self,
+        engine: &mut Engine,
+        find: impl FnOnce(&mut Engine) -> Result<Findings>,
+    ) -> Result<Findings> {
         let usual = engine.model().control();
         engine.model_mut().set_control(self.control);
-        let findings = self.run_workload(engine, goes_long, progress);
+        let findings = find(engine);
         engine.model_mut().set_control(usual);
         findings
     }
 
-    fn run_workload(&self, engine: &mut Engine, goes_long: bool, progress: OnProgress) -> Result<Findings> {
+    fn run_workload(&self, engine: &mut Engine, progress: OnProgress) -> Result<Findings> {
         let mut recorder = Recorder::default();
         self.jobs().for_each(|(name, job)| recorder.add(name, job));
         let requests: Vec<Request> = self.jobs().map(|(_, job)| self.request(job)).collect();
@@ -133,31 +143,26 @@ impl Audit {
         if lengths.len() == requests.len() {
             recorder.record(engine, workload.later_waves(&lengths), progress)?;
         }
-        let is_interrupted = recorder.is_interrupted;
         let mut findings = recorder.into_findings(engine)?;
-        if !goes_long {
-            return Ok(findings);
-        }
-
-        let mut untested = Vec::new();
         if lengths.iter().max() == Some(&1) {
-            untested.push(("decoding", "the output ended at its first token, so only the prompt was computed".into()));
+            let reason = "the output ended at its first token, so only the prompt was computed";
+            findings.not_tested.push(untested("decoding", reason));
         }
-        let long = match long::job(self.runs, workload.context, workload.vocabulary) {
-            Ok(_) if is_interrupted => Err(INTERRUPTED.into()),
-            Ok(job) => self.run_long(engine, &job, &mut |_| progress(self.runs))?,
+        Ok(findings)
+    }
+
+    /// Runs the long request, or notes why it shows nothing. `progress` breaks at once if it has broken before.
+    fn add_long_context(&self, engine: &mut Engine, findings: &mut Findings, progress: OnProgress) -> Result<()> {
+        let long = match long::job(self.runs, engine.capacity(), engine.model().config().vocabulary) {
+            Ok(_) if progress(0).is_break() => Err(INTERRUPTED.into()),
+            Ok(job) => self.run_long(engine, &job, progress)?,
             Err(reason) => Err(reason),
         };
         match long {
             Ok(long) => findings.add_long_context(long),
-            Err(reason) => untested.push(("long contexts", reason)),
+            Err(reason) => findings.not_tested.push(untested("long contexts", &reason)),
         }
-        let elsewhere = "repeat the audit on another machine, device or instruction set, and compare the digests";
-        untested.push(("other hardware", elsewhere.into()));
-        findings
-            .not_tested
-            .extend(untested.into_iter().map(|(factor, reason)| Untested { factor: factor.into(), reason }));
-        Ok(findings)
+        Ok(())
     }
 
     /// What the long request's runs show, or why they show nothing.
@@ -195,6 +200,10 @@ impl Audit {
             threads: model.device().threads(),
         }
     }
+}
+
+fn untested(factor: &str, reason: &str) -> Untested {
+    Untested { factor: factor.into(), reason: reason.into() }
 }
 
 /// Why runs that all finished and agree would still prove too little.

@@ -17,8 +17,6 @@ use crate::openai::{Reply, RequestError};
 
 /// With fewer copies of a request in flight than this, a server that depends on its load often passes.
 const LEAST_COPIES: usize = 4;
-/// Empty answers would all match, and show nothing.
-const EMPTY: &str = "the answer is empty, and has no log-probabilities";
 const UNCONFIRMED: &str = "it differed only in ways that the chunks of a stream can explain";
 
 /// The requests of a wave that have ended, in the wave's order.
@@ -78,7 +76,7 @@ impl Recorder {
         }
         let reason = match result {
             Err(error) if error.is_refusal() => &error.message,
-            Ok(reply) if is_empty(reply) => EMPTY,
+            Ok(reply) if reply.is_empty() => Reply::EMPTY,
             _ => return false,
         };
         self.refused.insert(*case, reason.into());
@@ -92,7 +90,7 @@ impl Recorder {
         for (planned, result) in results {
             match (planned, result) {
                 (PlannedRequest::Run(_), Err(error)) => self.comparison.fail(error.message),
-                (PlannedRequest::Run(_), Ok(reply)) if is_empty(&reply) => self.comparison.fail(EMPTY.into()),
+                (PlannedRequest::Run(_), Ok(reply)) if reply.is_empty() => self.comparison.fail(Reply::EMPTY.into()),
                 (PlannedRequest::Run(case), Ok(reply)) => {
                     answered += 1;
                     self.note_id(planned, &reply);
@@ -221,17 +219,8 @@ fn may_differ_by_chunks_alone(a: &Reply, b: &Reply) -> bool {
     !same_tokens || (same_logprobs && is_cut_otherwise && a.steps != b.steps)
 }
 
-/// Whether a reply's numbers came from a model. Some servers give a log-probability of 0 for every token.
-fn has_numbers(reply: &Reply) -> bool {
-    reply.steps.iter().any(|step| step.logprob != 0.0 || step.top.len() > 1)
-}
-
-fn is_empty(reply: &Reply) -> bool {
-    reply.text.trim().is_empty() && !has_numbers(reply)
-}
-
 fn run(reply: Reply) -> Run {
-    let evidence = if has_numbers(&reply) { Evidence::Logprobs } else { Evidence::Text };
+    let evidence = if reply.has_numbers() { Evidence::Logprobs } else { Evidence::Text };
     let steps = reply.steps.into_iter().map(|step| RunStep {
         // A float prints with every digit that tells it from its neighbours.
         numbers: digest_of(&format!("{:?} {:?}", step.logprob, step.top)),

@@ -15,13 +15,14 @@ use crate::{Error, Result};
 pub(crate) type Body = Map<String, Value>;
 
 /// The arguments of a conversation that are parameters of the protocol, and not variables of a template.
-const OWN_PARAMETERS: [&str; 6] = [
+const OWN_PARAMETERS: [&str; 7] = [
     "add_generation_prompt",
     "continue_final_message",
     "parallel_tool_calls",
     "reasoning_effort",
     "tool_choice",
     "tools",
+    "verbosity",
 ];
 
 /// One of several prompts for a server.

@@ -22,7 +22,7 @@ use crate::cli::{input, output};
 pub struct SharedArgs {
     /// The prompt. `-` reads it from standard input
     #[arg(long, value_name = "TEXT", default_value = "Tell me about Richard Feynman", allow_hyphen_values = true)]
-    prompt: String,
+    pub prompt: String,
     /// Print the whole report as JSON
     #[arg(long)]
     json: bool,
@@ -55,7 +55,8 @@ pub struct Subject {
 struct ServerArgs {
     /// Ask this OpenAI-compatible server, such as http://127.0.0.1:8000/v1, and load no model
     #[arg(long, value_name = "BASE")]
-    #[arg(conflicts_with_all = ["revision", "date", "device", "isa", "threads", "numerics", "cache_memory", "no_speculation"])]
+    #[arg(conflicts_with_all = ["revision", "date", "device", "isa", "threads", "numerics", "cache_memory"])]
+    #[arg(conflicts_with_all = ["chunk", "mixed_chunk", "draft_rows", "no_speculation"])]
     url: Option<String>,
     /// The environment variable that holds its key [default: SAMEBITS_API_KEY]
     #[arg(long, value_name = "NAME", requires = "url")]
@@ -118,6 +119,11 @@ impl Subject {
 }
 
 impl SharedArgs {
+    /// The same flags, with the text of standard input in place of `--prompt -`.
+    pub fn with_prompt_read(self) -> Result<Self> {
+        Ok(Self { prompt: input::text(&self.prompt)?, ..self })
+    }
+
     /// The flags' settings, and then the command's `defaults`, which come before the model's recommendations.
     pub fn settings(&self, defaults: Settings) -> Settings {
         self.subject.sampling.settings().or(Settings { max_tokens: Some(DEFAULT_TOKENS), ..defaults })
@@ -125,16 +131,16 @@ impl SharedArgs {
 
     /// The server and its request, if there is a `--url`. `prompt` takes the place of `--prompt`.
     pub fn remote(&self, command_line: &CommandLine, prompt: Option<Prompt>) -> Result<Option<Remote>> {
-        let own = || Ok(Input::Text(input::text(&self.prompt)?).framed(&self.subject.chat.framing(), None)?);
+        let own = || Ok(Input::Text(self.prompt.clone()).framed(&self.subject.chat.framing(), None)?);
         let settings = self.settings(Settings::default());
         self.subject.remote(command_line, || prompt.map_or_else(own, Ok), settings, Remote::IN_FLIGHT)
     }
 
     /// The engine and the job of `--prompt`.
     pub fn load(&self, defaults: Settings) -> Result<(Engine, Job)> {
-        let (text, settings) = (input::text(&self.prompt)?, self.settings(defaults));
+        let settings = self.settings(defaults);
         let engine = self.subject.load(&settings)?;
-        let prompt = self.subject.chat.framing().text(&text, engine.tokenizer())?;
+        let prompt = self.subject.chat.framing().text(&self.prompt, engine.tokenizer())?;
         let job = Job::new(prompt, settings.resolve(engine.model().checkpoint())?, engine.tokenizer())?;
         Ok((engine, job))
     }

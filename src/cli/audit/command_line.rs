@@ -23,8 +23,8 @@ impl CommandLine {
         self.matches.value_source(id) == Some(ValueSource::CommandLine)
     }
 
-    /// The command as a line for a POSIX shell, with its seed and revision pinned and no output flags.
-    pub fn to_repeat(&self, setup: &Setup, seed: u64) -> String {
+    /// The command as a line for a POSIX shell, with its seed, revision and prompt pinned and no output flags.
+    pub fn to_repeat(&self, setup: &Setup, seed: u64, prompt: &str) -> String {
         let takes_seed = setup.not_applied.iter().all(|refused| refused.setting != "seed");
         let mut words = vec!["samebits".to_string(), self.parser.get_name().into()];
         for flag in self.parser.get_arguments() {
@@ -35,6 +35,7 @@ impl CommandLine {
                 "url" => setup.url.iter().cloned().collect(),
                 "json" | "html" => continue,
                 _ if !self.has(id) => continue,
+                "prompt" => vec![prompt.into()],
                 _ => {
                     self.matches.get_raw(id).into_iter().flatten().map(|value| value.to_string_lossy().into()).collect()
                 }

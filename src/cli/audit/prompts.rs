@@ -15,11 +15,12 @@ pub struct Prompts(Vec<(usize, Entry)>);
 
 impl Prompts {
     pub fn read(path: &Path) -> Result<Self> {
-        let (mut entries, mut all) = (Entries::prompts(path)?, Vec::new());
-        while let Some(entry) = entries.next(true)? {
-            ensure!(all.len() < MAX_PROMPTS, "an audit takes at most {MAX_PROMPTS} prompts");
-            all.push(entry);
-        }
+        let mut all = Vec::new();
+        Entries::prompts(path)?.for_each(|line, entry| {
+            all.push((line, entry));
+            ensure!(all.len() <= MAX_PROMPTS, "an audit takes at most {MAX_PROMPTS} prompts");
+            Ok(())
+        })?;
         ensure!(!all.is_empty(), "{} has no prompts", path.display());
         Ok(Self(all))
     }

@@ -4,12 +4,13 @@ mod json;
 mod lines;
 mod sheet;
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
+use std::{mem, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -24,6 +25,8 @@ const MAX_PROMPT_BYTES: usize = 64 << 20;
 const MAX_RECEIPT_BYTES: usize = 2 * MAX_PROMPT_BYTES;
 /// The most of a file that is looked at to tell its form.
 const MAX_OPENING_BYTES: u64 = 64 << 10;
+/// A file's entries are handed over in groups of about this size, since waking a thread takes longer than a line does.
+const GROUP_BYTES: usize = 64 << 10;
 /// How often a wait for input looks for Ctrl-C.
 const POLL: Duration = Duration::from_millis(50);
 /// How long a busy engine waits for a pipe's next entry.
@@ -45,8 +48,9 @@ enum Named {
 
 /// The entries of a file, or of standard input for `-`.
 pub struct Entries {
-    receiver: Receiver<Result<Numbered>>,
-    first: Option<Numbered>,
+    name: String,
+    receiver: Receiver<Result<Vec<Numbered>>>,
+    received: VecDeque<Numbered>,
     /// Whether the next entry is always at hand.
     is_file: bool,
     has_ended: bool,
@@ -70,17 +74,30 @@ impl Entries {
 
     fn open(path: &Path, named: Named, most: usize) -> Result<Self> {
         let (input, name) = (open(path)?, path.display().to_string());
+        let (is_file, failure) = (path != "-" && path.is_file(), format!("can't read {name}"));
         let (sender, receiver) = mpsc::sync_channel(4);
         thread::spawn(move || {
-            let mut sink = |line, entry| sender.send(Ok((line, entry))).ok().context("the reader has gone");
-            if let Err(error) = read(input, named, most, &mut sink) {
-                let _ = sender.send(Err(error.context(format!("can't read {name}"))));
+            let (mut group, mut bytes) = (Vec::new(), 0);
+            let result = read(input, named, most, &mut |line, entry| {
+                let (Entry::Text(text) | Entry::Json(text) | Entry::Unreadable(text)) = &entry;
+                bytes += size_of::<Numbered>() + text.len();
+                group.push((line, entry));
+                // A pipe's next entry may be long in coming.
+                if is_file && bytes < GROUP_BYTES {
+                    return Ok(());
+                }
+                bytes = 0;
+                sender.send(Ok(mem::take(&mut group))).ok().context("the reader has gone")
+            });
+            _ = sender.send(Ok(group));
+            if let Err(error) = result {
+                _ = sender.send(Err(error.context(failure)));
             }
         });
-        let mut entries = Self { receiver, first: None, is_file: path != "-" && path.is_file(), has_ended: false };
+        let mut entries = Self { name, receiver, received: VecDeque::new(), is_file, has_ended: false };
         // A file in the wrong form is so refused before a model is loaded.
-        if entries.is_file {
-            entries.first = entries.next(true)?;
+        if is_file {
+            entries.receive(true)?;
         }
         Ok(entries)
     }
@@ -88,19 +105,28 @@ impl Entries {
     /// The next entry. It is `None` at the end, after Ctrl-C, and unless `wait` is set, when a pipe has none ready.
     /// An error is the end too.
     pub fn next(&mut self, wait: bool) -> Result<Option<Numbered>> {
-        if self.first.is_some() {
-            return Ok(self.first.take());
+        self.receive(wait || self.is_file)?;
+        Ok(self.received.pop_front_if(|_| !output::interrupted()))
+    }
+
+    /// Gives `take` every entry, after its line. Its errors get the file's name.
+    pub fn for_each(mut self, mut take: impl FnMut(usize, Entry) -> Result<()>) -> Result<()> {
+        while let Some((line, entry)) = self.next(true)? {
+            take(line, entry).with_context(|| self.name.clone())?;
         }
-        let wait = wait || self.is_file;
-        while !self.has_ended && !output::interrupted() {
+        Ok(())
+    }
+
+    fn receive(&mut self, wait: bool) -> Result<()> {
+        while self.received.is_empty() && !self.has_ended && !output::interrupted() {
             match self.receiver.recv_timeout(if wait { POLL } else { GLANCE }) {
-                Ok(entry) => return entry.map(Some),
+                Ok(group) => self.received = group?.into(),
                 Err(RecvTimeoutError::Disconnected) => self.has_ended = true,
                 Err(RecvTimeoutError::Timeout) if wait => {}
                 Err(RecvTimeoutError::Timeout) => break,
             }
         }
-        Ok(None)
+        Ok(())
     }
 
     pub fn has_ended(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Scoring a file of texts.
 
 use anyhow::{Result, ensure};
-use samebits::batch::{Asked, Entry, Origin};
+use samebits::batch::{Asked, Entry, Origin, Stated};
 use samebits::engine::{Engine, Queue};
 use samebits::receipt::{Score, Settings};
 use samebits::request::Fields;
@@ -68,9 +68,13 @@ fn read(index: usize, entry: Entry, tokenizer: &Tokenizer) -> (Origin, samebits:
     };
     let Asked { origin, request } =
         Asked::read(index, &entry, &Framing { raw: true, ..Framing::default() }, Some(tokenizer));
-    let ids = request.and_then(|request| match request.settings == Settings::default() {
-        true => tokenizer.encode_prompt(&request.prompt),
-        false => Err(Error::Request("a score takes no sampling parameters".into())),
+    let ids = request.and_then(|Stated { prompt, settings, samples, lists }| {
+        if (settings, samples.unwrap_or(1), lists) != (Settings::default(), 1, Default::default()) {
+            return Err(Error::Request(
+                "a score takes no sampling parameters and no lists of log-probabilities".into(),
+            ));
+        }
+        tokenizer.encode_prompt(&prompt)
     });
     (origin, ids)
 }

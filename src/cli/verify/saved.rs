@@ -31,7 +31,7 @@ pub enum Found {
     FailedPrompt,
 }
 
-/// The keys that tell what an object is, if it isn't a receipt.
+/// The keys that tell what an object is.
 #[derive(Deserialize)]
 struct Outline {
     choices: Option<IgnoredAny>,
@@ -40,7 +40,9 @@ struct Outline {
     receipt: Option<IgnoredAny>,
     /// An event of `/v1/responses` has one.
     sequence_number: Option<IgnoredAny>,
-    error: Option<String>,
+    error: Option<Value>,
+    /// The answer in its parts, which `generate` and a server's file have beside a receipt's own keys.
+    message: Option<Value>,
     text: Option<IgnoredAny>,
     token_ids: Option<IgnoredAny>,
     digest: Option<IgnoredAny>,
@@ -147,20 +149,32 @@ impl Saved {
         }
         // A receipt has up to three values for each token.
         json::check_size(json.as_bytes(), 4 * MAX_VALUES)?;
-        if let Ok(receipt) = Receipt::parse(json) {
-            self.add(Found::Receipt(receipt.into(), message_beside(json)));
-            return Ok(());
-        }
+        let outline = serde_json::from_str(json);
         // A response ends in no line end, so `curl >>` puts several on one line.
-        match serde_json::Deserializer::from_str(json).into_iter().collect::<Result<Vec<&RawValue>, _>>() {
-            Ok(values) if values.len() > 1 => values.iter().try_for_each(|value| self.read_value(value.get())),
-            _ => self.read_value(json),
+        if outline.is_err()
+            && let Ok(values) =
+                serde_json::Deserializer::from_str(json).into_iter().collect::<Result<Vec<&RawValue>, _>>()
+            && values.len() > 1
+        {
+            return values.iter().try_for_each(|value| self.read_value(value.get()));
         }
+        self.read_outlined(json, outline)
     }
 
     fn read_value(&mut self, json: &str) -> samebits::Result<()> {
+        self.read_outlined(json, serde_json::from_str(json))
+    }
+
+    fn read_outlined(&mut self, json: &str, outline: serde_json::Result<Outline>) -> samebits::Result<()> {
         let value = || serde_json::from_str::<Value>(json).unwrap_or_default();
-        match serde_json::from_str(json) {
+        match outline {
+            Ok(Outline { token_ids: Some(_), digest: Some(_), message, .. }) => {
+                let mut shown = Shown::default();
+                if let Some(message) = message.filter(|message| message["role"] == "assistant") {
+                    shown.add(&json!({"message": message}));
+                }
+                self.add(Found::Receipt(Receipt::parse(json)?.into(), shown));
+            }
             Ok(Outline { choices: Some(_), usage, token_ids: None, digest: None, .. }) => {
                 let response = value();
                 match response["choices"].as_array() {
@@ -184,10 +198,14 @@ impl Saved {
             },
             Ok(Outline { output: Some(_), receipt: None, token_ids: None, .. }) => self.add(failed(NO_RECEIPT)),
             Ok(Outline { receipt: Some(_), .. }) => self.read_choice(&Value::Null, &value()),
-            Ok(Outline { error: Some(_), text: None, token_ids: None, digest: None, .. }) => {
+            Ok(Outline { error: Some(Value::String(_)), text: None, token_ids: None, digest: None, .. }) => {
                 self.add(Found::FailedPrompt)
             }
-            _ => self.add(Found::Receipt(Receipt::parse(json)?.into(), message_beside(json))),
+            _ => {
+                Receipt::parse(json)?;
+                // Readers would disagree on which of the two counts.
+                self.add(failed("a key beside the receipt is there twice"));
+            }
         }
         Ok(())
     }
@@ -197,31 +215,18 @@ impl Saved {
         let mut shown = self.streams.remove(&key).unwrap_or_default();
         shown.add(choice);
         if !choice["receipt"].is_null() {
-            self.add(match Receipt::parse(&choice["receipt"].to_string()) {
-                Ok(receipt) => Found::Receipt(receipt.into(), shown),
-                Err(error) => Found::Judged(Verdict::Failed(error)),
-            });
+            self.add(
+                match Receipt::parse(&choice["receipt"].to_string()).and_then(|receipt| shown.add_lists(receipt)) {
+                    Ok(receipt) => Found::Receipt(receipt.into(), shown),
+                    Err(error) => Found::Judged(Verdict::Failed(error)),
+                },
+            );
         } else if choice["finish_reason"].is_null() {
             self.streams.insert(key, shown);
         } else {
             self.add(failed(NO_RECEIPT));
         }
     }
-}
-
-/// The answer in its parts, which `generate` and a server's file have beside a receipt's own keys.
-fn message_beside(receipt: &str) -> Shown {
-    #[derive(Deserialize)]
-    struct Beside {
-        message: Value,
-    }
-    let mut shown = Shown::default();
-    if let Ok(Beside { message }) = serde_json::from_str(receipt)
-        && message["role"] == "assistant"
-    {
-        shown.add(&json!({"message": message}));
-    }
-    shown
 }
 
 fn failed(cause: &str) -> Found {

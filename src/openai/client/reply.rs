@@ -46,6 +46,19 @@ pub(crate) struct Step {
 }
 
 impl Reply {
+    /// Why one that [is empty](Self::is_empty) counts as a failure.
+    pub const EMPTY: &str = "the answer is empty, and has no log-probabilities";
+
+    /// Whether it has nothing to compare. Such replies would all match, and show nothing.
+    pub fn is_empty(&self) -> bool {
+        self.text.trim().is_empty() && !self.has_numbers()
+    }
+
+    /// Whether its numbers came from a model. Some servers give a log-probability of 0 for every token.
+    pub fn has_numbers(&self) -> bool {
+        self.steps.iter().any(|step| step.logprob != 0.0 || step.top.len() > 1)
+    }
+
     pub(super) fn parse(body: &[u8], sent: Instant, secrets: &Secrets) -> Result<Self, RequestError> {
         let malformed = || RequestError::unreadable("the response is not in the OpenAI protocol's format");
         let body = str::from_utf8(body).map_err(|_| malformed())?.trim_start_matches('\u{feff}');

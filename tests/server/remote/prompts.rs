@@ -36,6 +36,7 @@ async fn check_tells_a_server_that_varies_from_one_that_has_changed() {
         (3, _) => respond(visit, choice(visit, "Yes", -0.5), json!({"model": "newer"})),
         (4, 2) => error(400, "too long"),
         (5, _) => respond(visit, json!({"delta": {"content": ""}}), json!({})),
+        (6, _) => respond(visit, choice(visit, " ", 0.0), json!({})),
         _ => answer(visit, false),
     })
     .await;
@@ -56,8 +57,10 @@ async fn check_tells_a_server_that_varies_from_one_that_has_changed() {
     }
     era.fetch_add(1, SeqCst);
     check(&url, &folder, "--model m --update").await.assert(2, "too long");
-    era.fetch_add(1, SeqCst);
-    check(&url, &folder, "--model m --update").await.assert(2, "the answer is empty");
+    for _ in 0..2 {
+        era.fetch_add(1, SeqCst);
+        check(&url, &folder, "--model m --update").await.assert(2, "the answer is empty");
+    }
     era.store(0, SeqCst);
     check(&url, &folder, "--model m").await.assert(0, "");
 }
@@ -90,4 +93,13 @@ async fn an_audit_names_the_prompt_that_varies() {
     let steady = StandIn::start(|visit| answer(visit, false)).await;
     audit(&steady, &flags(30)).await.assert(0, "identical");
     audit(&steady, &flags(4)).await.assert(3, "2 of the prompts didn't run twice");
+}
+
+#[tokio::test]
+async fn verbosity_reaches_a_server_as_its_own_parameter() {
+    let (server, folder) = (StandIn::start(|visit| answer(visit, false)).await, folder());
+    fs::write(folder.path().join("prompts.jsonl"), r#"{"prompt": "One", "verbosity": "low"}"#).unwrap();
+    check(&server.url(), &folder, "--model m --update").await.assert(0, "updated");
+    let body = server.visits().pop().unwrap().body;
+    assert!(body["verbosity"] == "low" && body.get("reasoning_effort").is_none(), "{body}");
 }
