@@ -188,7 +188,7 @@ impl UncheckedGpu {
         let probes = probed.map(|ordinal| Self::probe(ordinal, numerics)).transpose()?.unwrap_or_default();
         let checked = match probes.into_iter().flatten().next() {
             Some(wrong) => Err(Error::Device(wrong)),
-            None => cases::check_quick_cases(edges, &mut self.device, Some(&mut self.largest_tiles)),
+            None => cases::check_quick_cases(edges, &mut self.device, &mut self.largest_tiles),
         };
         checked.map_err(|error| {
             Error::Device(format!(
@@ -202,7 +202,7 @@ impl UncheckedGpu {
     fn check(mut self) -> Result<Device> {
         let refuse = |error| Error::Device(format!("the GPU failed its check, so use --device cpu: {error}"));
         let (_, rest) = cases::edges_and_rest(self.device.numerics);
-        cases::check_quick_cases(rest, &mut self.device, Some(&mut self.largest_tiles)).map_err(refuse)?;
+        cases::check_quick_cases(rest, &mut self.device, &mut self.largest_tiles).map_err(refuse)?;
         Ok(self.device)
     }
 }

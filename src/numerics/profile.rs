@@ -154,9 +154,4 @@ impl Order {
     pub(crate) fn integer_segment(self) -> usize {
         if self.segment < SEGMENT { self.segment } else { Self::UNCUT }
     }
-
-    /// This order's matmul with `other`'s attention.
-    pub fn with_attention_of(self, other: Self) -> Self {
-        Self { span: other.span, ..self }
-    }
 }

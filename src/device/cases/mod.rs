@@ -98,27 +98,18 @@ pub fn all(numerics: Numerics) -> Vec<Case> {
         .collect()
 }
 
-/// Checks `device` on the quick cases.
-pub fn quick_check(device: &mut Device) -> Result<()> {
-    check_quick_cases(all(device.numerics()), device, None)
-}
-
 /// The cases of a profile in two parts: those that tell whether a GPU's tensor cores have its arithmetic, and the rest.
 pub(super) fn edges_and_rest(numerics: Numerics) -> (Vec<Case>, Vec<Case>) {
     all(numerics).into_iter().partition(|case| case.op == tensor_core::OP)
 }
 
 /// With a GPU's `largest_tiles`, the quick cases reach every kernel that a model can.
-pub(super) fn check_quick_cases(
-    cases: Vec<Case>,
-    device: &mut Device,
-    mut largest_tiles: Option<&mut Device>,
-) -> Result<()> {
+pub(super) fn check_quick_cases(cases: Vec<Case>, device: &mut Device, largest_tiles: &mut Device) -> Result<()> {
     let mut reference = Device::reference(device.numerics())?;
     cases.into_iter().filter(|case| case.quick).try_for_each(|case| {
         let expected = case.run(&mut reference)?;
         case.check(device, &expected)?;
-        largest_tiles.iter_mut().filter(|_| case.is_tiled()).try_for_each(|device| case.check(device, &expected))
+        if case.is_tiled() { case.check(largest_tiles, &expected) } else { Ok(()) }
     })
 }
 
@@ -151,4 +142,23 @@ fn output(
     op(device, &mut out)?;
     out.set_rows(out.capacity())?;
     bits(device, &out)
+}
+
+/// `.ci/run` builds the library's own tests, and no others, with debug assertions.
+#[cfg(all(test, debug_assertions))]
+mod tests {
+    use super::*;
+    use crate::{DeviceOptions, Isa, Target};
+
+    #[test]
+    fn no_case_gives_a_kernel_a_null_misaligned_or_overlapping_pointer() {
+        for isa in Isa::available().into_iter().filter(|&isa| isa != Isa::Scalar) {
+            for numerics in Numerics::ALL {
+                let options = DeviceOptions { target: Target::Cpu, isa: Some(isa), threads: None, numerics };
+                let mut device = Device::open(options).unwrap();
+                // The compiler's checks are the assertions: each aborts.
+                all(numerics).iter().for_each(|case| _ = case.run(&mut device).unwrap());
+            }
+        }
+    }
 }
