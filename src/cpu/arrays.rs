@@ -10,7 +10,7 @@ use super::Cpu;
 use super::isa::vectorize;
 use super::layout::{Layout, Sink};
 use super::matmul::{Band, Right};
-use super::memory::with_scratch;
+use super::memory::{Purpose, prefetch, with_scratch};
 use super::simd::*;
 use super::weights::InPlace;
 use crate::Result;
@@ -42,7 +42,13 @@ impl Cpu {
         let unit = if to.format == Format::Plain { 1 } else { WIDTH };
         let out =
             Sink::new(to.host_mut(), layout.capacity, Layout { cols: layout.cols.next_multiple_of(unit), ..layout });
+        let is_transposed =
+            from.rows.stride() == Some(1) && from.shape().rows >= WIDTH / 2 && from.cols.fastest().stride != 1;
         self.for_blocks(from, |rows, cols| {
+            if is_transposed && out.records().is_none() {
+                // SAFETY: only this task has these rows and columns.
+                return vectorize!(vectors, simd => unsafe { import_columns(simd, from, (rows, cols), out) });
+            }
             let padded = cols.start..cols.end.next_multiple_of(unit);
             with_scratch([cols.len().next_multiple_of(WIDTH)], |[values]| {
                 values[cols.len()..].fill(0.0);
@@ -85,6 +91,43 @@ impl Cpu {
     }
 }
 
+/// Imports a block of an array whose columns are runs of neighbours, by transposing it in squares.
+///
+/// # Safety
+/// No other thread may use that block of `out`, which must not be quantised.
+#[inline(always)]
+unsafe fn import_columns<S: Simd>(simd: S, from: &Strided, (rows, cols): (Range<usize>, Range<usize>), out: Sink) {
+    const HEIGHT: usize = TASK / PIECES[1];
+    let (mut columns, size) = ([[0.0; HEIGHT]; WIDTH], from.dtype.size() as isize);
+    let mut square = [u32x16::splat(simd, 0); WIDTH];
+    for top in rows.clone().step_by(HEIGHT) {
+        let rows = top..rows.end.min(top + HEIGHT);
+        let address = |col| from.row(top).wrapping_add_signed(from.cols.offset(col) * size);
+        for left in cols.clone().step_by(WIDTH) {
+            for (col, values) in (left..).zip(&mut columns) {
+                if col >= cols.end {
+                    values.fill(0.0);
+                    continue;
+                }
+                let ahead = address(col + WIDTH) as *const u8;
+                (0..HEIGHT * size as usize).step_by(64).for_each(|at| prefetch(ahead.wrapping_add(at), Purpose::Soon));
+                // SAFETY: these rows of the column are neighbours.
+                unsafe { widen_run(from.dtype, address(col), 1, &mut values[..rows.len()]) };
+            }
+            for first in rows.clone().step_by(WIDTH) {
+                for (words, values) in square.iter_mut().zip(&columns) {
+                    *words = f32x16::load_array_ref(simd, &values.as_chunks().0[(first - top) / WIDTH]).to_words();
+                }
+                transpose(&mut square);
+                for (row, &words) in (first..rows.end).zip(&square) {
+                    // SAFETY: the caller's promise.
+                    unsafe { out.store(row, left, out.cols(), f32x16::from_words(words)) };
+                }
+            }
+        }
+    }
+}
+
 /// The array's own memory, if it has no gaps and lies as a plain tensor does. The result must not outlive the array.
 pub(super) fn borrow(array: &Strided, writable: bool) -> Option<Data<'static>> {
     let (first, len) = (array.is_plain().then(|| array.row(0) as *mut f32)?, array.shape().elements());
@@ -113,6 +156,16 @@ fn runs(array: &Strided, row: usize, cols: Range<usize>) -> impl Iterator<Item =
 /// Reads the row at the address `row`, from `first_col` on, until `out` is full.
 #[inline(always)]
 pub(super) fn widen(array: &Strided, row: usize, first_col: usize, out: &mut [f32]) {
+    for (address, place) in runs(array, row, first_col..first_col + out.len()) {
+        // SAFETY: a run is elements of the array.
+        unsafe { widen_run(array.dtype, address, array.cols.fastest().stride, &mut out[place]) };
+    }
+}
+
+/// # Safety
+/// An element for each of `out` must be readable, from `address` on at this stride.
+#[inline(always)]
+unsafe fn widen_run(dtype: Dtype, address: usize, stride: isize, out: &mut [f32]) {
     #[inline(always)]
     unsafe fn read<T: Copy>(address: usize, stride: isize, out: &mut [f32], widen: impl Fn(T) -> f32) {
         for (index, out) in out.iter_mut().enumerate() {
@@ -121,20 +174,17 @@ pub(super) fn widen(array: &Strided, row: usize, first_col: usize, out: &mut [f3
         }
     }
     let from_bf16 = |bits: u16| f32::from_bits(u32::from(bits) << 16);
-    for (address, place) in runs(array, row, first_col..first_col + out.len()) {
-        let out = &mut out[place];
-        // SAFETY: a run is elements of the array. The literal strides let the compiler use vectors.
-        unsafe {
-            match (array.dtype, array.cols.fastest().stride) {
-                (Dtype::F32, 1) => read(address, 1, out, |x| x),
-                (Dtype::F32, stride) => read(address, stride, out, |x| x),
-                (Dtype::Bf16, 1) => read(address, 1, out, from_bf16),
-                (Dtype::Bf16, stride) => read(address, stride, out, from_bf16),
-                (Dtype::F16, 1) => slice::from_raw_parts(address as *const f16, out.len()).convert_to_f32_slice(out),
-                (Dtype::F16, stride) => read(address, stride, out, f16::to_f32),
-                (Dtype::Bool, 1) => read(address, 1, out, |byte: u8| f32::from(byte)),
-                (Dtype::Bool, stride) => read(address, stride, out, |byte: u8| f32::from(byte)),
-            }
+    // SAFETY: the caller's promise. The literal strides let the compiler use vectors.
+    unsafe {
+        match (dtype, stride) {
+            (Dtype::F32, 1) => read(address, 1, out, |x| x),
+            (Dtype::F32, stride) => read(address, stride, out, |x| x),
+            (Dtype::Bf16, 1) => read(address, 1, out, from_bf16),
+            (Dtype::Bf16, stride) => read(address, stride, out, from_bf16),
+            (Dtype::F16, 1) => slice::from_raw_parts(address as *const f16, out.len()).convert_to_f32_slice(out),
+            (Dtype::F16, stride) => read(address, stride, out, f16::to_f32),
+            (Dtype::Bool, 1) => read(address, 1, out, |byte: u8| f32::from(byte)),
+            (Dtype::Bool, stride) => read(address, stride, out, |byte: u8| f32::from(byte)),
         }
     }
 }

@@ -68,8 +68,8 @@ impl Cpu {
 fn read_row<S: Simd>(simd: S, packed: &Packed, row: usize, scratch: &mut [f32], values: &mut [f32]) {
     let (panel, column) = (row / PANEL, row % PANEL);
     for block in packed.geometry.blocks(panel) {
-        let strip = &packed.strips(simd, &block, scratch, 0..0)[column / WIDTH * block.steps * WIDTH..];
-        read_column(&strip[..block.steps * WIDTH], column % WIDTH, packed.geometry.operand, &mut values[block.inputs]);
+        let strip = packed.strip(simd, (&block, column / WIDTH), scratch, 0..0);
+        read_column(strip, column % WIDTH, packed.geometry.operand, &mut values[block.inputs]);
     }
 }
 

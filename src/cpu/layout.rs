@@ -65,12 +65,13 @@ impl Layout {
 
     /// Words in the whole tensor. The padding of operands is zero from the start, and is never written.
     pub fn words(self) -> usize {
-        let row = match self.encoding {
-            None => self.cols,
-            Some(Encoding::Quantised(_)) => self.cols.div_ceil(SEGMENT) * Records::WORDS,
-            Some(encoding) => encoding.words(self.cols.next_multiple_of(SEGMENT)),
-        };
-        self.capacity * row
+        match self.encoding {
+            None => self.capacity * self.cols,
+            Some(Encoding::Quantised(_)) => {
+                self.capacity * self.cols.div_ceil(SEGMENT) * Records::WORDS + Records::SPARE_WORDS
+            }
+            Some(encoding) => self.capacity * encoding.words(self.cols.next_multiple_of(SEGMENT)),
+        }
     }
 
     /// The records of a tensor that starts at `words`, if it is quantised.
@@ -186,20 +187,20 @@ impl<'a> Sink<'a> {
         );
         if let Some(simd) = token {
             // SAFETY: the caller's promise.
-            unsafe { self.written(simd, row, cols) };
+            unsafe { self.written(simd, row..row + 1, cols) };
         }
     }
 
-    /// Must follow the [`store`](Self::store)s to some columns of a row, if the output may be quantised.
+    /// Must follow the [`store`](Self::store)s to some columns of some rows, if the output may be quantised.
     ///
     /// # Safety
-    /// An op must report each column of a row exactly once.
+    /// An op must report each column of a row exactly once, and always among the same rows. There must be some.
     #[inline(always)]
-    pub unsafe fn written<S: Simd>(self, simd: S, row: usize, cols: Range<usize>) {
+    pub unsafe fn written<S: Simd>(self, simd: S, rows: Range<usize>, cols: Range<usize>) {
         if let Some(records) = self.records() {
-            assert!(row < self.rows && cols.end <= self.layout.cols);
+            assert!(rows.start < rows.end && rows.end <= self.rows && cols.end <= self.layout.cols);
             // SAFETY: they are in bounds by the assertion, and the rest is the caller's promise.
-            unsafe { records.written(simd, row, cols) };
+            unsafe { records.written(simd, rows, cols) };
         }
     }
 

@@ -9,11 +9,11 @@ use super::Cpu;
 use super::activation::glu;
 use super::dot::{Dot, Finish, Product, Strip, depth};
 use super::integer::{self, Records};
-use super::isa::vectorize;
+use super::isa::{Isa, vectorize};
 use super::layout::{Encoding, Layout, Sink};
 use super::memory::with_scratch;
 use super::simd::*;
-use super::weights::{BLOCK_WORDS, Geometry, InPlace, PANEL, Packed, SPARE_WORDS, STRIPS};
+use super::weights::{BLOCK_WORDS, Block, Geometry, InPlace, PANEL, Packed, SPARE_WORDS, STRIPS};
 use crate::numerics::{Operand, Order, SEGMENT};
 use crate::ops::{Epilogue, Tensor, Weights};
 
@@ -78,7 +78,9 @@ impl Cpu {
             Right::Integers(packed) => (packed.geometry, BLOCK_WORDS),
         };
         let (panels, x_layout) = (geometry.panels, self.layout(x));
-        let bands = self.bands(groups, x_layout, panels);
+        // Arranging a block costs more than rows from the last cache do. AVX2 is slow enough never to wait for those.
+        let is_tall = self.isa == Isa::Avx2 || matches!(weights, Right::InPlace(_));
+        let bands = self.bands(groups, x_layout, panels, is_tall);
         let (vectors, out) = (self.vectors, self.sink(out));
         let out = if epilogue == Epilogue::Add { out } else { out.write_only() };
         let dot = self.dots.of(geometry.operand);
@@ -89,13 +91,14 @@ impl Cpu {
                 assert!(
                     bands.iter().all(|band| band.rows.end <= x_layout.capacity) && x_layout.words() <= x.host().len()
                 );
-                Some(integer::Product::new(&self.integers, records, packed, self.order.integer_segment()))
+                let heights = bands.iter().map(|band| band.rows.len());
+                Some(integer::Product::new(&self.integers, records, packed, self.order.integer_segment(), heights))
             }
             _ => None,
         };
         self.team.run(bands.len() * panels, |task| {
             let (band, panel) = (&bands[task / panels], task % panels);
-            with_scratch([scratch, band.rows.len() * PANEL], |[block, sums]| {
+            with_scratch([scratch, (band.rows.len() + 1) * PANEL], |[block, sums]| {
                 vectorize!(vectors, simd => {
                     match &integers {
                         // SAFETY: the rows are in `x` by the assertion, and `Device` has checked its columns.
@@ -108,13 +111,14 @@ impl Cpu {
         });
     }
 
-    /// Cuts groups into bands that suit the cache, and finer if the threads would otherwise run out of tasks.
-    fn bands(&self, groups: &[Band], x: Layout, panels: usize) -> Vec<Band> {
+    /// Cuts groups into bands that suit the cache, or the tallest, and finer if the threads would otherwise run out of tasks.
+    fn bands(&self, groups: &[Band], x: Layout, panels: usize, is_tall: bool) -> Vec<Band> {
         let row_bytes = match x.encoding {
             Some(Encoding::Quantised(_)) => x.cols.div_ceil(SEGMENT) * Records::BYTES_READ,
             floats => 4 * floats.map_or(0, |encoding| encoding.words(x.cols)),
         };
-        let for_cache = (BAND_BYTES / row_bytes.max(1)).clamp(BAND_ROWS.start, BAND_ROWS.end);
+        let for_cache =
+            if is_tall { BAND_ROWS.end } else { (BAND_BYTES / row_bytes.max(1)).clamp(BAND_ROWS.start, BAND_ROWS.end) };
         let for_threads = (4 * self.team.threads()).div_ceil((panels * groups.len()).max(1));
         let cut = |Band { group, rows }: Band| {
             let count = rows.len().div_ceil(for_cache).max(for_threads);
@@ -130,65 +134,125 @@ impl Matmul<'_> {
     #[inline(always)]
     fn sum<S: Simd>(&self, simd: S, band: &Band, panel: usize, scratch: &mut [f32], sums: &mut [f32]) {
         let rows = band.rows.len();
-        let depth = depth(self.dot.encoding.operand());
-        let piece = self.segment.min(SEGMENT);
         assert!(band.rows.end <= self.x_layout.capacity && self.x_layout.words() <= self.x.len());
-        // Only `portable` has whole segments.
-        if let (Right::Integers(weights), 1, SEGMENT) = (self.weights, rows, self.segment) {
-            let mut totals = [splat(simd, 0.0); STRIPS];
-            for block in self.geometry.blocks(band.group * self.geometry.panels + panel) {
-                for (col, x) in block.inputs.clone().step_by(WIDTH).zip(scratch.as_chunks_mut().0) {
-                    self.x_layout.load(simd, self.x, band.rows.start, col).store_array(x);
-                }
-                let [first, second] = weights.portable_chains(simd, &block, scratch);
-                totals = [totals[0] + first, totals[1] + second];
-            }
-            return sums.copy_from_slice(bytemuck::cast_slice(&[totals[0].to_array(), totals[1].to_array()]));
+        if self.x_layout.cols == 0 {
+            return sums.fill(0.0);
         }
-        let mut finish = Finish::Store;
+        // A whole expanded block would not stay in a first-level cache of 32 KiB, beside the weights that are arriving.
+        let together = if let Right::Packed(_) = self.weights { self.dot.strips_in_tile(rows, STRIPS) } else { STRIPS };
         for block in self.geometry.blocks(band.group * self.geometry.panels + panel) {
-            let (words, ahead, ahead_bytes) = match self.weights {
-                Right::Packed(weights) => {
-                    // With few rows, expanding takes a good part of the time, and memory mustn't stand idle during it.
-                    let bytes = 4 * block.words.len();
-                    let early = if weights.is_compact() && rows <= 8 { bytes / 3 } else { 0 };
-                    let words = weights.strips(simd, &block, scratch, PREFETCH_DISTANCE..PREFETCH_DISTANCE + early);
-                    let ahead = weights.address(block.words.start).cast::<u8>().wrapping_add(PREFETCH_DISTANCE + early);
-                    (words, ahead, (bytes - early) / STRIPS)
-                }
-                Right::InPlace(weights) => {
-                    let (words, ahead, bytes) = weights.strips(simd, &block, scratch);
-                    (words, ahead, bytes / STRIPS)
-                }
-                Right::Integers(weights) => weights.bf16_strips(simd, &block, scratch),
-            };
-            let piece_bytes = ahead_bytes.div_ceil(block.inputs.len().div_ceil(piece));
-            for start in (0..block.inputs.len()).step_by(piece) {
-                let strips: [Strip; STRIPS] = std::array::from_fn(|strip| Strip {
-                    words: &raw const words[(strip * block.steps + start / depth) * WIDTH],
-                    ahead: ahead.wrapping_add(strip * ahead_bytes + start / piece * piece_bytes),
-                });
-                let product = Product {
-                    x: self.x[self.x_layout.offset(band.rows.start, block.inputs.start + start)..].as_ptr(),
-                    rows,
-                    w: strips.as_ptr(),
-                    strips: STRIPS,
-                    runs: 1,
-                    steps: piece.min(block.inputs.len() - start) / depth,
-                    ahead: piece_bytes,
-                    out: sums.as_mut_ptr(),
-                    out_stride: PANEL,
-                    finish,
-                };
-                // SAFETY: the rows are in `x`, which is padded to whole segments; the steps are in the block; and
-                // `sums` has a panel for each row.
-                unsafe { self.dot.multiply(&product) };
-                finish = if self.segment == Order::UNCUT { Finish::Continue } else { Finish::Add };
+            // Only `portable` has whole segments.
+            if let (Right::Integers(weights), 1, SEGMENT) = (self.weights, rows, self.segment)
+                && self.add_from_codes(simd, weights, (band, &block), sums)
+            {
+                continue;
+            }
+            for first in [0, 1].into_iter().filter(|&first| first + together <= STRIPS) {
+                let (strips, ahead_bytes) = self.strips(simd, (&block, first..first + together), rows, scratch);
+                // SAFETY: the rows are in `x` by the assertion, and `sums` has a panel for each.
+                unsafe { self.add_block(band, &block, (&strips[..together], ahead_bytes), &mut sums[first * WIDTH..]) };
             }
         }
-        if finish == Finish::Store {
-            sums.fill(0.0);
+    }
+
+    /// Makes some strips of a block ready for the dot, which should prefetch the returned bytes for each.
+    #[inline(always)]
+    fn strips<S: Simd>(
+        &self,
+        simd: S,
+        (block, wanted): (&Block, Range<usize>),
+        rows: usize,
+        scratch: &mut [f32],
+    ) -> ([Strip; STRIPS], usize) {
+        let strip_words = block.steps * WIDTH;
+        let (words, ahead, bytes) = match self.weights {
+            Right::Packed(weights) => {
+                // With few rows, expanding takes a good part of the time, and memory mustn't stand idle during it.
+                let bytes = 4 * block.words.len() / STRIPS;
+                let early = if weights.is_compact() && rows <= 8 { bytes / 3 } else { 0 };
+                let start = PREFETCH_DISTANCE + wanted.start * bytes;
+                let late = weights.address(block.words.start).cast::<u8>().wrapping_add(start + wanted.len() * early);
+                let mut strips = [Strip { words: std::ptr::null(), ahead: late }; STRIPS];
+                for (index, strip) in wanted.enumerate() {
+                    let ahead = start + index * early..start + (index + 1) * early;
+                    let words =
+                        weights.strip(simd, (block, strip), &mut scratch[index * strip_words..], ahead).as_ptr();
+                    strips[index] = Strip { words, ahead: late.wrapping_add(index * (bytes - early)) };
+                }
+                return (strips, bytes - early);
+            }
+            Right::InPlace(weights) => {
+                let (words, ahead, bytes) = weights.strips(simd, block, scratch);
+                (words, ahead, bytes / STRIPS)
+            }
+            Right::Integers(weights) => weights.bf16_strips(simd, block, scratch),
+        };
+        let strip =
+            |index| Strip { words: words[index * strip_words..].as_ptr(), ahead: ahead.wrapping_add(index * bytes) };
+        ([strip(0), strip(1)], bytes)
+    }
+
+    /// Takes the chains of some strips through a block.
+    ///
+    /// # Safety
+    /// The rows must be in `x`, the strips must hold the block's steps, and `sums` must have a panel for each row.
+    #[inline(always)]
+    unsafe fn add_block(&self, band: &Band, block: &Block, (strips, ahead_bytes): (&[Strip], usize), sums: &mut [f32]) {
+        let later = if self.segment == Order::UNCUT { Finish::Continue } else { Finish::Add };
+        let whole = Product {
+            x: self.x[self.x_layout.offset(band.rows.start, block.inputs.start)..].as_ptr(),
+            rows: band.rows.len(),
+            w: strips.as_ptr(),
+            strips: strips.len(),
+            runs: 1,
+            steps: block.steps,
+            ahead: ahead_bytes,
+            out: sums.as_mut_ptr(),
+            out_stride: PANEL,
+            finish: if block.inputs.start == 0 { Finish::Store } else { later },
+        };
+        if self.segment >= SEGMENT {
+            // SAFETY: the caller's promise, and `x` is padded to whole segments.
+            return unsafe { self.dot.multiply(&whole) };
         }
+        // The control cuts the block into pieces.
+        let (depth, ahead) =
+            (depth(self.dot.encoding.operand()), ahead_bytes.div_ceil(block.inputs.len().div_ceil(self.segment)));
+        for (index, start) in (0..block.inputs.len()).step_by(self.segment).enumerate() {
+            let pieces = [strips[0], strips[strips.len() - 1]].map(|strip| Strip {
+                words: strip.words.wrapping_add(start / depth * WIDTH),
+                ahead: strip.ahead.wrapping_add(index * ahead),
+            });
+            let piece = Product {
+                x: whole.x.wrapping_add(self.dot.encoding.words(start)),
+                w: pieces.as_ptr(),
+                steps: self.segment.min(block.inputs.len() - start) / depth,
+                ahead,
+                finish: if index == 0 { whole.finish } else { later },
+                ..whole
+            };
+            // SAFETY: as above.
+            unsafe { self.dot.multiply(&piece) };
+        }
+    }
+
+    /// Adds a block of MXFP4 for a single row, which would not repay expanding it. Returns false, and changes nothing, if
+    /// that way doesn't suit its values.
+    #[inline(always)]
+    fn add_from_codes<S: Simd>(
+        &self,
+        simd: S,
+        weights: &integer::Packed,
+        (band, block): (&Band, &Block),
+        sums: &mut [f32],
+    ) -> bool {
+        let x = &self.x[self.x_layout.offset(band.rows.start, block.inputs.start)..];
+        let Some(chains) = weights.portable_chains(simd, block, (x, self.dot.encoding)) else { return false };
+        for (chain, sums) in chains.into_iter().zip(sums.as_chunks_mut().0) {
+            let before = if block.inputs.start == 0 { splat(simd, 0.0) } else { f32x16::load_array_ref(simd, sums) };
+            (before + chain).store_array(sums);
+        }
+        true
     }
 
     /// Adds the bias and runs the epilogue.
@@ -231,11 +295,7 @@ impl Matmul<'_> {
                 },
             );
         }
-        if self.out.records().is_some() {
-            for row in band.rows.clone() {
-                // SAFETY: each row and panel has one task.
-                unsafe { self.out.written(simd, row, panel * width..cols.min((panel + 1) * width)) };
-            }
-        }
+        // SAFETY: each band and panel has one task.
+        unsafe { self.out.written(simd, band.rows.clone(), panel * width..cols.min((panel + 1) * width)) };
     }
 }

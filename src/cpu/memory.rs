@@ -23,10 +23,13 @@ impl Region {
     pub fn new(words: usize, what: &'static str) -> Result<Self> {
         let bytes = words * 4;
         let mapping = MmapMut::map_anon(bytes + HUGE_PAGE).map_err(|_| Error::OutOfMemory { what, bytes })?;
-        // Only a hint: without huge pages the kernels are a little slower.
+        let offset = mapping.as_ptr().align_offset(HUGE_PAGE);
+        // Only hints: without huge pages the kernels are a little slower. One that the words didn't fill would be wasted.
         #[cfg(target_os = "linux")]
-        let _ = mapping.advise(memmap2::Advice::HugePage);
-        Ok(Self { offset: mapping.as_ptr().align_offset(HUGE_PAGE), mapping: Arc::new(mapping.into()) })
+        let _ = mapping
+            .advise(memmap2::Advice::NoHugePage)
+            .and_then(|()| mapping.advise_range(memmap2::Advice::HugePage, offset, bytes / HUGE_PAGE * HUGE_PAGE));
+        Ok(Self { offset, mapping: Arc::new(mapping.into()) })
     }
 
     pub fn as_ptr(&self) -> *mut u32 {

@@ -35,6 +35,12 @@ impl<S: Simd> Words<S> for f32x16<S> {
     }
 }
 
+/// No other instruction set here has registers of 32 bytes.
+#[inline(always)]
+pub(super) const fn is_avx2<S: Simd>() -> bool {
+    size_of::<S::u32s>() == 32
+}
+
 #[inline(always)]
 pub(super) fn splat<S: Simd>(simd: S, x: f32) -> f32x16<S> {
     f32x16::splat(simd, x)
@@ -138,10 +144,49 @@ pub(super) fn fold_each<S: Simd>(
 /// Swaps rows and columns.
 #[inline(always)]
 pub(super) fn transpose<S: Simd>(rows: &mut [u32x16<S>; WIDTH]) {
+    #[cfg(target_arch = "x86_64")]
+    if is_avx2::<S>() {
+        // SAFETY: the vectors prove AVX2, and a row is two of its registers.
+        return unsafe { transpose_in_quarters(&mut *std::ptr::from_mut(rows).cast()) };
+    }
     for _ in 0..WIDTH.ilog2() {
         let old = *rows;
         for i in 0..WIDTH / 2 {
             (rows[2 * i], rows[2 * i + 1]) = old[i].interleave(old[i + WIDTH / 2]);
+        }
+    }
+}
+
+/// AVX2 crosses the middle of a register slowly, so it does that once, in four squares of 8 by 8.
+///
+/// # Safety
+/// The CPU must have AVX2.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn transpose_in_quarters(rows: &mut [[std::arch::x86_64::__m256i; 2]; WIDTH]) {
+    use std::arch::x86_64::*;
+    let old = *rows;
+    for (top, half) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut fours = [[_mm256_setzero_si256(); 4]; 2];
+            for (index, four) in fours.iter_mut().enumerate() {
+                let first = 8 * top + 4 * index;
+                let [a, b, c, d] = [old[first][half], old[first + 1][half], old[first + 2][half], old[first + 3][half]];
+                let (low, high) = (_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+                let (next_low, next_high) = (_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+                *four = [
+                    _mm256_unpacklo_epi64(low, next_low),
+                    _mm256_unpackhi_epi64(low, next_low),
+                    _mm256_unpacklo_epi64(high, next_high),
+                    _mm256_unpackhi_epi64(high, next_high),
+                ];
+            }
+            for column in 0..4 {
+                rows[8 * half + column][top] = _mm256_permute2x128_si256::<0x20>(fours[0][column], fours[1][column]);
+                rows[8 * half + column + 4][top] =
+                    _mm256_permute2x128_si256::<0x31>(fours[0][column], fours[1][column]);
+            }
         }
     }
 }

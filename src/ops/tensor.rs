@@ -129,6 +129,7 @@ impl Tensor<'_> {
     }
 
     /// All the memory of a tensor on the host, unused rows included.
+    #[inline]
     pub(crate) fn host(&self) -> &[f32] {
         match &self.data {
             Data::Borrowed(values) => values,
@@ -147,6 +148,7 @@ impl Tensor<'_> {
     }
 
     /// One row of a row-major tensor on the host.
+    #[inline]
     pub(crate) fn row(&self, row: usize) -> &[f32] {
         &self.host()[row * self.shape.cols..][..self.shape.cols]
     }

@@ -31,18 +31,22 @@ impl AttentionCall<'_> {
         partials: &mut Partials,
     ) {
         let (strip_words, strips) = (self.cache.strip_words, self.width / WIDTH);
-        let strip = |[head, ahead]: [*const u32; 2], offset| Strip {
-            words: head.wrapping_add(offset),
-            ahead: ahead.wrapping_add(offset).cast(),
-        };
+        let value_words = PAGE / depth(self.shape.operand) * WIDTH;
+        let is_square = tile.seen.len() == PAGES && strips.is_multiple_of(PAGES);
         // Clearing room for the longest head would slow every tile.
         let mut values = [MaybeUninit::uninit(); PAGES * MAX_HEAD_DIM / WIDTH];
-        for (values, &heads) in values.chunks_exact_mut(strips).zip(&tile.heads[..tile.seen.len()]) {
-            for (number, values) in values.iter_mut().enumerate() {
-                values.write(strip(heads, strip_words + number * PAGE / depth(self.shape.operand) * WIDTH));
+        for (page, [head, _]) in tile.heads[..tile.seen.len()].iter().enumerate() {
+            for (strip, place) in values[page * strips..][..strips].iter_mut().enumerate() {
+                // A strip is read page after page, but memory is quicker along a page. So prefetching swaps the two.
+                let (ahead_page, ahead_strip) =
+                    if is_square { (strip % PAGES, strip - strip % PAGES + page) } else { (page, strip) };
+                place.write(Strip {
+                    words: head.wrapping_add(strip_words + strip * value_words),
+                    ahead: tile.heads[ahead_page][1].wrapping_add(strip_words + ahead_strip * value_words).cast(),
+                });
             }
         }
-        let keys = tile.heads.map(|heads| strip(heads, 0));
+        let keys = tile.heads.map(|[words, ahead]| Strip { words, ahead: ahead.cast() });
         let Range { start: first_query, end } = tile.queries;
         let tile = TileStrips { start: tile.start, first_query, pages: tile.seen.clone(), keys, values: &values };
         for query in (first_query..end).step_by(QUERIES) {
@@ -115,7 +119,7 @@ impl AttentionCall<'_> {
     #[inline(always)]
     fn score<S: Simd>(&self, simd: S, unit: &Unit, start: usize, queries: Range<usize>, dots: &mut [f32]) -> f32x16<S> {
         let scale = self.attention.score_scale();
-        let masked = self.is_masked(unit, start);
+        let (masked, count) = (self.is_masked(unit, start), queries.len());
         let rows = dots.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<PAGES>().0;
         let mut highest = [splat(simd, f32::NEG_INFINITY); QUERIES];
         for ((query, row), highest) in queries.zip(rows).zip(&mut highest) {
@@ -125,12 +129,39 @@ impl AttentionCall<'_> {
             }
             *highest = self.finish_scores(scores, (unit, query), start, masked, row);
         }
-        fold_each(
+        fold_first(
             &highest,
+            count,
             #[inline(always)]
             |a, b| a.max(b),
         )
     }
+}
+
+/// [`fold_each`], where only the first `count` vectors matter. Each of the others must have one value throughout, the
+/// same for all, that `combine` keeps. A decode has few enough to skip most of the work.
+#[inline(always)]
+fn fold_first<S: Simd>(
+    rows: &[f32x16<S>; QUERIES],
+    count: usize,
+    combine: impl Fn(f32x16<S>, f32x16<S>) -> f32x16<S>,
+) -> f32x16<S> {
+    if count > 4 {
+        return fold_each(rows, combine);
+    }
+    macro_rules! halved {
+        ($a:expr, $b:expr) => {{
+            let (low, high) = $a.interleave($b);
+            combine(low, high)
+        }};
+    }
+    let (four, rest) = (halved!(halved!(rows[0], rows[2]), halved!(rows[1], rows[3])), rows[QUERIES - 1]);
+    // Each quarter now has a lane for each of the four.
+    let (low, high) = four.split();
+    let (low, high) = combine(low.combine(low), high.combine(high)).split().0.split();
+    let (low, high) = (low.combine(low), high.combine(high));
+    let folded = combine(low.combine(low), high.combine(high));
+    count_from(rest.simd, 0).simd_lt(4).select(folded, rest)
 }
 
 /// Turns scores into weights, and brings each query's maximum and total up to date. Returns the powers of two that
@@ -171,8 +202,9 @@ fn weigh<S: Simd>(
 
     let (factors, sums) = (
         power_of_two(before - maxima),
-        fold_each(
+        fold_first(
             &sums,
+            queries.len(),
             #[inline(always)]
             |a, b| a + b,
         ),

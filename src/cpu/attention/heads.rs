@@ -78,8 +78,13 @@ impl AttentionCall<'_> {
     pub(super) fn prepare_head<S: Simd>(&self, simd: S, row: usize, (head, number): (Head, usize), out: &mut [f32]) {
         let head_dim = self.shape.head_dim;
         let values = &self.qkv.row(row)[self.column(head, number)..][..head_dim];
-        for start in (0..self.width).step_by(WIDTH) {
-            store(load(simd, values, start.min(head_dim), 0.0), out, start);
+        let (whole, rest) = values.as_chunks::<WIDTH>();
+        for (lanes, out) in whole.iter().zip(out.as_chunks_mut().0) {
+            f32x16::load_array_ref(simd, lanes).store_array(out);
+        }
+        if head_dim < self.width {
+            out[head_dim - rest.len()..head_dim].copy_from_slice(rest);
+            out[head_dim..self.width].fill(0.0);
         }
         let out = &mut out[..head_dim];
         let applies = |scope| head != Head::Value || scope == NormScope::HeadAndValue;

@@ -17,14 +17,20 @@ impl Step<Avx512> for Bf16Dot {
     unsafe fn step<const ROWS: usize, const STRIPS: usize>(
         sums: &mut Sums<Avx512, ROWS, STRIPS>,
         x: *const f32,
-        w: [u32x16<Avx512>; STRIPS],
+        w: [*const u32; STRIPS],
     ) {
+        let simd = sums[0][0].simd;
+        let mut words = [u32x16::splat(simd, 0); STRIPS];
+        for strip in 0..STRIPS {
+            // SAFETY: the caller's promise.
+            words[strip] = unsafe { read(simd, w[strip]) };
+        }
         for (row, sums) in sums.iter_mut().enumerate() {
             // SAFETY: the caller's promise.
             unsafe {
-                let x = splat(w[0].simd, *x.wrapping_add(row * SEGMENT / 2)).to_words();
+                let x = splat(simd, *x.wrapping_add(row * SEGMENT / 2)).to_words();
                 for strip in 0..STRIPS {
-                    sums[strip] = dot(sums[strip], x, w[strip]);
+                    sums[strip] = dot(sums[strip], x, words[strip]);
                 }
             }
         }

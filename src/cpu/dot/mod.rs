@@ -52,6 +52,17 @@ impl Dot {
         Self { encoding: Encoding::Wide(operand), kernels }
     }
 
+    /// How many of `strips` the next tiles take. Wide tiles suit few rows, which would otherwise wait on the latency of
+    /// each chain.
+    #[inline]
+    pub fn strips_in_tile(&self, rows: usize, strips: usize) -> usize {
+        let suits = |&width: &usize| {
+            let height = self.kernels[width.ilog2() as usize].len();
+            width <= strips && (rows <= height || height >= 6)
+        };
+        [4, 2].into_iter().find(suits).unwrap_or(1)
+    }
+
     /// Computes a product in tiles of near-equal height.
     ///
     /// # Safety
@@ -61,13 +72,8 @@ impl Dot {
         let x_stride = self.encoding.words(SEGMENT);
         let mut strip = 0;
         while strip < product.strips {
-            // Wide tiles suit few rows, which would otherwise wait on the latency of each chain.
-            let suits = |level: &usize| {
-                let height = self.kernels[*level].len();
-                strip + (1 << level) <= product.strips && (product.rows <= height || height >= 6)
-            };
-            let level = [2, 1].into_iter().find(suits).unwrap_or(0);
-            let kernels = &self.kernels[level];
+            let width = self.strips_in_tile(product.rows, product.strips - strip);
+            let kernels = &self.kernels[width.ilog2() as usize];
             let (rows, mut tiles, mut height, mut taller) = (product.rows as u32, 1, product.rows as u32, 0);
             if product.rows > kernels.len() {
                 tiles = rows.div_ceil(kernels.len() as u32);
@@ -89,7 +95,7 @@ impl Dot {
                 }
                 tile.ahead_start += ahead_step * product.steps;
             }
-            strip += 1 << level;
+            strip += width;
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The `portable` chain, with the accumulators of a whole tile in registers.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use super::tile::{Kernel, Product, Strip, Tile, Token, table};
 use crate::cpu::isa::Vectors;
 use crate::cpu::memory::{Purpose, prefetch};
@@ -14,11 +16,11 @@ pub(super) trait Step<S: Simd> {
     const X_STEP: usize;
 
     /// # Safety
-    /// `x` must hold this step of `ROWS` rows, and the CPU must have the instructions.
+    /// `x` must hold this step of `ROWS` rows, `w` that of each strip, and the CPU must have the instructions.
     unsafe fn step<const ROWS: usize, const STRIPS: usize>(
         sums: &mut Sums<S, ROWS, STRIPS>,
         x: *const f32,
-        w: [u32x16<S>; STRIPS],
+        w: [*const u32; STRIPS],
     );
 }
 
@@ -32,17 +34,24 @@ impl<S: Simd, const PAIRS: bool> Step<S> for Fma<PAIRS> {
     unsafe fn step<const ROWS: usize, const STRIPS: usize>(
         sums: &mut Sums<S, ROWS, STRIPS>,
         x: *const f32,
-        w: [u32x16<S>; STRIPS],
+        w: [*const u32; STRIPS],
     ) {
         // With few rows, a strip is finished before the next is widened, or the tile wouldn't fit 16 registers.
-        let together = if ROWS <= 2 { 1 } else { STRIPS };
+        let is_full = is_avx2::<S>() && ROWS * STRIPS == 6;
+        let (simd, together) = (sums[0][0].simd, if ROWS <= 2 || is_full { 1 } else { STRIPS });
         for first in 0..STRIPS / together {
             for k in 0..1 + usize::from(PAIRS) {
+                if is_full {
+                    // No register is left to keep an operand for later. This makes the compiler read it again.
+                    compiler_fence(Ordering::SeqCst);
+                }
                 for (row, sums) in sums.iter_mut().enumerate() {
                     // SAFETY: the caller's promise.
-                    let x = splat(w[0].simd, unsafe { *x.wrapping_add(row * SEGMENT + k) });
+                    let x = splat(simd, unsafe { *x.wrapping_add(row * SEGMENT + k) });
                     for strip in first * together..(first + 1) * together {
-                        let w = if PAIRS { unpair(w[strip])[k] } else { f32x16::from_words(w[strip]) };
+                        // SAFETY: the caller's promise.
+                        let w = unsafe { read(simd, w[strip]) };
+                        let w = if PAIRS { unpair(w)[k] } else { f32x16::from_words(w) };
                         sums[strip] = x.mul_add_precise(w, sums[strip]);
                     }
                 }
@@ -51,11 +60,8 @@ impl<S: Simd, const PAIRS: bool> Step<S> for Fma<PAIRS> {
     }
 }
 
-/// Tiles fill 24 of 32 registers with accumulators, or 10 of AVX2's 16, where widening takes four more.
+/// Tiles fill up to 24 of 32 registers with accumulators, or 12 of AVX2's 16.
 pub(super) fn kernels<const PAIRS: bool>(vectors: Vectors) -> [Vec<Kernel>; 3] {
-    fn narrow<S: Token, const PAIRS: bool>(_: S) -> [Vec<Kernel>; 3] {
-        table!(kernel[S, PAIRS]; 1: [1 2 3 4 5], 2: [1 2], 4: [1])
-    }
     match vectors {
         #[cfg(target_arch = "x86_64")]
         Vectors::Avx512(_) => {
@@ -63,9 +69,15 @@ pub(super) fn kernels<const PAIRS: bool>(vectors: Vectors) -> [Vec<Kernel>; 3] {
             table!(kernel[Avx512, PAIRS]; 1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6 7 8 9 10 11 12], 4: [1 2 3 4 5 6])
         }
         #[cfg(target_arch = "x86_64")]
-        Vectors::Avx2(simd) => narrow::<_, PAIRS>(simd),
+        Vectors::Avx2(_) => {
+            use fearless_simd::x86::Avx2;
+            table!(kernel[Avx2, PAIRS]; 1: [1 2 3 4 5 6], 2: [1 2 3], 4: [1])
+        }
         #[cfg(target_arch = "aarch64")]
-        Vectors::Neon(simd) => narrow::<_, PAIRS>(simd),
+        Vectors::Neon(_) => {
+            use fearless_simd::aarch64::Neon;
+            table!(kernel[Neon, PAIRS]; 1: [1 2 3 4 5], 2: [1 2], 4: [1])
+        }
     }
 }
 
@@ -85,7 +97,7 @@ unsafe fn kernel<S: Token, const PAIRS: bool, const ROWS: usize, const STRIPS: u
 #[inline(always)]
 pub(super) unsafe fn chains<S: Simd, T: Step<S>, const ROWS: usize, const STRIPS: usize>(simd: S, tile: &Tile) {
     let Product { mut x, w, strips, runs, steps, out, out_stride, finish, .. } = tile.product;
-    let mut sums = [[splat(simd, 0.0); STRIPS]; ROWS];
+    let (mut sums, mut next_x) = ([[splat(simd, 0.0); STRIPS]; ROWS], x.wrapping_add(ROWS * SEGMENT));
     // SAFETY: every address is inside the tile.
     unsafe {
         for run in 0..runs {
@@ -95,9 +107,14 @@ pub(super) unsafe fn chains<S: Simd, T: Step<S>, const ROWS: usize, const STRIPS
                 for strip in &strips {
                     prefetch(strip.ahead.wrapping_add(ahead), if ROWS <= 4 { Purpose::Soon } else { Purpose::Later });
                 }
-                let mut words = [u32x16::splat(simd, 0); STRIPS];
+                if ROWS > 4 && is_avx2::<S>() {
+                    // The next tile's rows. The hardware is slow to take up so many short runs.
+                    prefetch(next_x, Purpose::Soon);
+                    next_x = next_x.wrapping_add(ROWS * T::X_STEP);
+                }
+                let mut words = [std::ptr::null(); STRIPS];
                 for strip in 0..STRIPS {
-                    words[strip] = read(simd, strips[strip].words.wrapping_add(step * WIDTH));
+                    words[strip] = strips[strip].words.wrapping_add(step * WIDTH);
                 }
                 T::step(&mut sums, x, words);
                 x = x.wrapping_add(T::X_STEP);

@@ -1,9 +1,9 @@
 //! Expanding a packed block into what the kernels read.
 
-use fearless_simd::u8x64;
+use fearless_simd::{u8x64, u16x16};
 
 use super::STEP;
-use super::pack::{BLOCK_STEPS, block_vectors, byte_mask, low_bits};
+use super::pack::{BLOCK_STEPS, byte_mask, low_bits};
 use super::plan::{Method, Plan};
 use super::quantise::BLOCKS;
 use crate::cpu::memory::{Purpose, prefetch};
@@ -37,22 +37,36 @@ impl Expanded {
     }
 }
 
-/// Expands a block of `len` inputs, and returns its steps.
-#[inline(never)]
+/// Expands the parts of a block of `len` inputs, and returns its steps.
+#[cfg_attr(optimised, inline(always))]
 pub(super) fn expand<S: Simd>(
     simd: S,
     plan: &Plan,
-    (block, len): (&[u32], usize),
+    ([scales, subs, codes], len): ([&[Vector]; 3], usize),
+    out: &mut Expanded,
+    ahead: &mut Ahead,
+) -> *const u32 {
+    expand_scales(simd, plan, scales, len, out);
+    u32x16::splat(simd, bytemuck::cast([-i16::from(plan.zero); 2])).store_array(&mut out.starts[0]);
+    let has_bytes = plan.is_direct || (plan.coding.bits == 8 && plan.method != Method::Wide);
+    if has_bytes && plan.coding.sub_width.is_none() && !plan.coding.has_offsets {
+        return codes.as_ptr().cast();
+    }
+    expand_integers(simd, plan, subs, codes, out, ahead)
+}
+
+#[inline(never)]
+fn expand_integers<S: Simd>(
+    simd: S,
+    plan: &Plan,
+    subs: &[Vector],
+    codes: &[Vector],
     out: &mut Expanded,
     ahead: &mut Ahead,
 ) -> *const u32 {
     simd.vectorize(
         #[inline(always)]
         || {
-            let [scales, subs, _] = block_vectors(plan.coding, len);
-            let (scales, rest) = block.as_chunks::<WIDTH>().0.split_at(scales);
-            let (subs, codes) = rest.split_at(subs);
-            expand_scales(simd, plan, scales, len, out);
             match (plan.coding.sub_width, plan.coding.sub_bits, plan.coding.has_offsets) {
                 (None, _, false) => {}
                 (None, _, true) => out.sub_offsets = [[0x1_0001; WIDTH]; _],
@@ -82,7 +96,6 @@ pub(super) fn expand<S: Simd>(
                 unsafe { super::x86::widen(bytes, plan.run / STEP, &mut out.wide_steps, &mut out.starts) };
                 return out.wide_steps.as_ptr().cast();
             }
-            out.starts[0] = [bytemuck::cast([-i16::from(plan.zero); 2]); WIDTH];
             bytes.as_ptr().cast()
         },
     )
@@ -145,18 +158,24 @@ fn expand_codes<'a, S: Simd, const BITS: usize>(
 fn expand_scales<S: Simd>(simd: S, plan: &Plan, words: &[Vector], len: usize, out: &mut Expanded) {
     let coding = plan.coding;
     let count = if coding.scale_width == BLOCK { len / BLOCK } else { 1 };
-    for (index, [scale, offset_scale]) in out.scales[..count].iter_mut().enumerate() {
-        if coding.has_offsets {
-            let both = u32x16::load_array_ref(simd, &words[index]);
-            from_f16(both).store_array(scale);
-            from_f16(both >> 16).store_array(offset_scale);
-        } else if coding.scale_type == ScaleType::Exponent {
+    let (scales, halves) = (&mut out.scales[..count], bytemuck::cast_slice::<_, [u16; WIDTH]>(words));
+    if coding.has_offsets {
+        for (scales, [scale, offset_scale]) in scales.iter_mut().zip(halves.as_chunks().0) {
+            *scales = [from_f16(simd, scale), from_f16(simd, offset_scale)];
+        }
+    } else if coding.scale_type == ScaleType::F16 {
+        for ([scale, _], bits) in scales.iter_mut().zip(halves) {
+            *scale = from_f16(simd, bits);
+        }
+    } else if coding.scale_type == ScaleType::Exponent {
+        for (index, [scale, _]) in scales.iter_mut().enumerate() {
             let exponent = exponent(simd, words, index);
             let subnormal = (exponent + 1) << 21;
             exponent.simd_lt(2).select(subnormal, (exponent - 1) << 23).store_array(scale);
-        } else {
-            let bits = u32x16::load_array_ref(simd, &words[index / 2]) >> (index % 2 * 16) as u32;
-            if coding.scale_type == ScaleType::F16 { from_f16(bits) } else { bits << 16 }.store_array(scale);
+        }
+    } else {
+        for ([scale, _], bits) in scales.iter_mut().zip(halves) {
+            (to_words(simd, bits) << 16u32).store_array(scale);
         }
     }
     if plan.group < coding.scale_width {
@@ -171,17 +190,25 @@ pub(super) fn exponent<S: Simd>(simd: S, words: &[Vector], index: usize) -> u32x
     (u32x16::load_array_ref(simd, &words[index / 4]) >> (index % 4 * 8) as u32) & 0xff
 }
 
-/// The bits of the f32 that equals the f16 in the low half of each word.
 #[cfg_attr(optimised, inline(always))]
-fn from_f16<S: Simd>(words: u32x16<S>) -> u32x16<S> {
+fn to_words<S: Simd>(simd: S, halves: &[u16; WIDTH]) -> u32x16<S> {
+    let (low, high) = simd.widen_u16x16(u16x16::load_array_ref(simd, halves));
+    low.combine(high)
+}
+
+/// The bits of the f32 that equals each f16.
+#[cfg_attr(optimised, inline(always))]
+#[cfg_attr(target_arch = "x86_64", expect(unused_variables, reason = "x86 has an instruction"))]
+fn from_f16<S: Simd>(simd: S, halves: &[u16; WIDTH]) -> Vector {
     #[cfg(target_arch = "x86_64")]
-    return u32x16::load_array(words.simd, super::x86::from_f16(words.to_array()));
+    return super::x86::from_f16(halves);
     #[cfg(target_arch = "aarch64")]
     {
+        let words = to_words(simd, halves);
         // Shifted into place, its exponent lacks 112 of the bias. Arm multiplies subnormals at full speed.
         let magnitude = (f32x16::from_words((words & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23)).to_words();
         let magnitude = (words & 0x7c00).simd_eq(0x7c00).select(magnitude | f32::INFINITY.to_bits(), magnitude);
-        magnitude | (words & 0x8000) << 16
+        (magnitude | (words & 0x8000) << 16).to_array()
     }
 }
 

@@ -14,6 +14,7 @@ use super::quantise::{BLOCKS, quantise};
 use crate::cpu::simd::*;
 use crate::numerics::SEGMENT;
 use crate::numerics::integer::{BLOCK, Grouping, Quantised};
+use crate::numerics::math::ROUNDER;
 
 /// One segment of one row, with the sums that offsets and unsigned weights call for. A *pair* is two i16 in a word.
 #[repr(C, align(64))]
@@ -40,8 +41,9 @@ pub(super) struct WideRecord {
     /// And of its second and fourth.
     pub odd: [[u32; WIDTH]; 4],
     pub scales: [f32; BLOCKS],
-    /// For each group, minus the dot product of its even and odd integers.
-    pub corrections: [i32; BLOCKS],
+    /// For each group, minus the dot product of its even and odd integers: an i32, or for groups of 32 an f32 that is
+    /// also less [`ROUNDER`].
+    pub corrections: [u32; BLOCKS],
 }
 
 /// The records of one tensor.
@@ -60,6 +62,8 @@ impl Records {
     const WIDE_BYTES: usize = if cfg!(target_arch = "x86_64") { size_of::<WideRecord>() } else { 0 };
     /// The words that a segment of a row takes, with its floats.
     pub const WORDS: usize = SEGMENT + (size_of::<Record>() + Self::WIDE_BYTES) / 4;
+    /// A kernel may read one record past the last, so each kind ends with a spare one.
+    pub const SPARE_WORDS: usize = Self::WORDS - SEGMENT;
     /// About how many bytes of those a matmul reads.
     pub const BYTES_READ: usize = size_of::<WideRecord>();
 
@@ -81,21 +85,22 @@ impl Records {
 
     #[cfg_attr(optimised, inline(always))]
     pub(super) fn wide_record(self, row: usize, segment: usize) -> *mut WideRecord {
-        self.record(self.count(), 0).cast::<WideRecord>().wrapping_add(segment * self.capacity + row)
+        self.record(self.count() + 1, 0).cast::<WideRecord>().wrapping_add(segment * self.capacity + row)
     }
 
     /// Only AVX2 reads them, and never with K-quants.
     #[cfg_attr(optimised, inline(always))]
     fn has_wide_records<S: Simd>(self) -> bool {
-        size_of::<S::u32s>() == 32 && self.grouping != Grouping::By256
+        is_avx2::<S>() && self.grouping != Grouping::By256
     }
 
-    /// Notes that the floats in `cols` of a row are written, and quantises each segment that is now complete.
+    /// Notes that the floats in `cols` of some rows are written, and quantises each segment that is now complete.
     ///
     /// # Safety
-    /// They must be in the tensor, and an op must report each column of a row exactly once.
+    /// They must be in the tensor. An op must report each column of a row exactly once, and always among the same rows,
+    /// because the first of them keeps the count for all.
     #[inline(never)]
-    pub unsafe fn written<S: Simd>(self, simd: S, row: usize, cols: Range<usize>) {
+    pub unsafe fn written<S: Simd>(self, simd: S, rows: Range<usize>, cols: Range<usize>) {
         for segment in cols.start / SEGMENT..cols.end.div_ceil(SEGMENT) {
             let whole = segment * SEGMENT..self.cols.min((segment + 1) * SEGMENT);
             let count = cols.end.min(whole.end) - cols.start.max(whole.start);
@@ -103,7 +108,7 @@ impl Records {
             // has seen every other task's floats, and is the only one left to use them and the record.
             unsafe {
                 if count < whole.len() {
-                    let written = AtomicU32::from_ptr(&raw mut (*self.record(row, segment)).written);
+                    let written = AtomicU32::from_ptr(&raw mut (*self.record(rows.start, segment)).written);
                     if count == 0 || written.fetch_add(count as u32, Ordering::AcqRel) as usize + count < whole.len() {
                         continue;
                     }
@@ -111,7 +116,11 @@ impl Records {
                 }
                 simd.vectorize(
                     #[inline(always)]
-                    || self.fill(simd, row, segment, whole.len().next_multiple_of(BLOCK)),
+                    || {
+                        for row in rows.clone() {
+                            self.fill(simd, row, segment, whole.len().next_multiple_of(BLOCK));
+                        }
+                    },
                 );
             }
         }
@@ -152,9 +161,11 @@ impl Records {
             odd.bitcast::<u32x16<S>>().store_array(&mut wide.odd[index]);
         }
         let of_16 = add_words(add_words(products[0], products[1]), add_words(products[2], products[3]));
-        wide.corrections = (-add_words(of_16, of_16).bitcast::<i32x16<S>>()).split().0.to_array();
-        if self.grouping != Grouping::By32 {
-            wide.corrections[0] = wide.corrections.iter().sum();
+        let corrections = -add_words(of_16, of_16).bitcast::<i32x16<S>>();
+        if self.grouping == Grouping::By32 {
+            wide.corrections = (corrections.to_float::<f32x16<S>>() - ROUNDER).to_words().split().0.to_array();
+        } else {
+            wide.corrections[0] = corrections.split().0.to_array().iter().sum::<i32>() as u32;
         }
         wide.scales = scales;
     }

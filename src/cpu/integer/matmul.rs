@@ -4,9 +4,9 @@ use std::mem::offset_of;
 use std::ops::Range;
 use std::ptr::null;
 
-use super::expand::{Ahead, Expanded, expand};
+use super::expand::{Ahead, Expanded, Vector, expand};
 use super::input::{Record, Records, WideRecord};
-use super::pack::{Packed, block_words, segments};
+use super::pack::{Packed, block_vectors, segments, take_block};
 use super::plan::{Method, Plan, Rows};
 use super::tile::Tile;
 use super::{Kernels, STEP};
@@ -25,18 +25,38 @@ pub(in crate::cpu) struct Product<'a> {
     x: Records,
     /// Inputs in a chain, if the control cuts them.
     cut: Option<usize>,
-    /// For each coding, the plan for each kind of [`Rows`].
-    plans: Vec<[Plan; 3]>,
+    /// For each coding, and each kind of [`Rows`] that some band has.
+    passes: Vec<[Option<Pass>; 3]>,
+}
+
+/// All that is the same for each block of one coding. With few rows, working it out would take as long as the kernel.
+struct Pass {
+    plan: Plan,
+    /// For a whole segment, and for the last.
+    blocks: [([usize; 3], Places); 2],
 }
 
 impl<'a> Product<'a> {
-    pub fn new(kernels: &Kernels, x: Records, weights: &'a Packed, segment: usize) -> Self {
-        let cut = (segment < SEGMENT).then_some(segment);
-        let plans = |&coding| Rows::ALL.map(|rows| Plan::new(kernels, coding, x.grouping, rows, cut.is_some()));
-        Self { weights, x, cut, plans: weights.codings.iter().map(plans).collect() }
+    /// `heights` are the rows in each band.
+    pub fn new(
+        kernels: &Kernels,
+        x: Records,
+        weights: &'a Packed,
+        segment: usize,
+        heights: impl Iterator<Item = usize>,
+    ) -> Self {
+        let (cut, mut is_used) = ((segment < SEGMENT).then_some(segment), [false; 3]);
+        heights.for_each(|rows| is_used[Rows::of(rows) as usize] = true);
+        let lens = [SEGMENT, segments(weights.len).last().map_or(SEGMENT, |(_, len)| len)];
+        let pass = |coding, rows| {
+            let plan = Plan::new(kernels, coding, x.grouping, rows, cut.is_some());
+            Pass { plan, blocks: lens.map(|len| (block_vectors(coding, len), Places::new(&plan, 0..len))) }
+        };
+        let passes = |&coding| Rows::ALL.map(|rows| is_used[rows as usize].then(|| pass(coding, rows)));
+        Self { weights, x, cut, passes: weights.codings.iter().map(passes).collect() }
     }
 
-    /// Sets `sums` to the dots of some rows with a panel's outputs.
+    /// Sets `sums` to the dots of a band's rows with a panel's outputs. It must have room for one row more.
     ///
     /// # Safety
     /// The rows must be in the input, which must have the weights' columns.
@@ -49,26 +69,29 @@ impl<'a> Product<'a> {
         scratch: &mut [f32],
         sums: &mut [f32],
     ) {
-        let (expanded, sums) = (Expanded::in_scratch(scratch), &mut sums[..rows.len() * PANEL]);
+        let (expanded, sums) = (Expanded::in_scratch(scratch), &mut sums[..(rows.len() + 1) * PANEL]);
         let (panel, height) = (&self.weights.panels[panel], Rows::of(rows.len()));
-        let mut words = self.weights.words_of(panel);
+        let (mut vectors, strips) = (self.weights.vectors_of(panel), &self.weights.strips[panel.strips.clone()]);
         sums.fill(0.0);
         for (segment, len) in segments(self.weights.len) {
-            for strip in &self.weights.strips[panel.strips.clone()] {
-                let plan = &self.plans[strip.coding][height as usize];
-                let block = words.split_off(..block_words(plan.coding, len)).expect("a panel holds its blocks");
-                let mut ahead = Ahead(block.as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
-                let end = ahead.0.addr() + size_of_val(block);
+            let records = [self.x.record(rows.start, segment).cast(), self.x.wide_record(rows.start, segment).cast()];
+            for strip in strips {
+                let Pass { plan, blocks } = self.passes[strip.coding][height as usize].as_ref().expect("a band has it");
+                let (sizes, places) = &blocks[usize::from(len < SEGMENT)];
+                let mut ahead = Ahead(vectors.as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
+                let block = take_block(&mut vectors, *sizes);
                 let steps = expand(simd, plan, (block, len), expanded, &mut ahead);
-                let operands = Operands { plan, x: self.x, row: rows.start, segment, steps, expanded };
+                let bytes = vectors.as_ptr().addr() + PREFETCH_DISTANCE - ahead.0.addr();
+                let operands =
+                    Operands { plan, record: records[usize::from(plan.method == Method::Wide)], steps, expanded };
                 // SAFETY: the caller's promise, and `sums` has a panel for each row.
                 unsafe {
                     match self.cut {
                         None => {
-                            let tile = Tile { ahead: ahead.0, ..operands.tile(0..len, &mut sums[strip.column..]) };
-                            run(plan, tile, rows.len(), end - ahead.0.addr());
+                            let mut tile = Tile { ahead: ahead.0, ..operands.tile(places, &mut sums[strip.column..]) };
+                            run(plan, &mut tile, rows.len(), bytes);
                         }
-                        Some(cut) => operands.add_pieces(len, cut, strip.column, sums),
+                        Some(cut) => operands.add_pieces(len, cut, strip.column, &mut sums[..rows.len() * PANEL]),
                     }
                 }
             }
@@ -79,54 +102,81 @@ impl<'a> Product<'a> {
     }
 }
 
-/// An expanded block, and the records that it meets.
+/// A [`Tile`] for some of a segment's inputs, with offsets in bytes for its pointers: into a record, the steps, or an
+/// [`Expanded`] block.
+struct Places {
+    x: usize,
+    w: usize,
+    groups: usize,
+    blocks: usize,
+    x_starts: Option<usize>,
+    sub_scales: Option<usize>,
+    pairs: usize,
+    x_sums: usize,
+    sub_offsets: usize,
+    x_scales: usize,
+    w_scales: usize,
+}
+
+impl Places {
+    fn new(plan: &Plan, inputs: Range<usize>) -> Self {
+        let (Plan { coding, method, zero, .. }, group) = (*plan, plan.group.min(inputs.len()));
+        // Every whole length is a power of two.
+        let count = |inputs: usize, whole: usize| inputs.wrapping_add(whole - 1) >> whole.trailing_zeros();
+        let [first_step, first_group, first_run, first_pair] =
+            [STEP, plan.group, plan.run, plan.pair].map(|whole| inputs.start >> whole.trailing_zeros());
+        let (starts, scales) = match plan.run {
+            _ if method == Method::Wide => (offset_of!(WideRecord, corrections), offset_of!(WideRecord, scales)),
+            SUB_BLOCK => (offset_of!(Record, halves_of_16), offset_of!(Record, scales)),
+            BLOCK => (offset_of!(Record, halves_of_32), offset_of!(Record, scales)),
+            _ => (offset_of!(Record, sum), offset_of!(Record, scales)),
+        };
+        let sums = if plan.pair == BLOCK { offset_of!(Record, sums_of_16) } else { offset_of!(Record, sums_of_32) };
+        let (word, vector) = (size_of::<u32>(), size_of::<Vector>());
+        Self {
+            x: first_step * word,
+            w: first_step * vector,
+            groups: count(inputs.len(), plan.group),
+            blocks: group / BLOCK,
+            x_starts: (zero > 0 || method == Method::Wide).then_some(starts + first_run * word),
+            sub_scales: coding.sub_width.map(|_| offset_of!(Expanded, sub_scales) + first_run * vector),
+            pairs: if coding.has_offsets { count(group, plan.pair) } else { 0 },
+            x_sums: sums + first_pair * word,
+            sub_offsets: offset_of!(Expanded, sub_offsets) + first_pair * vector,
+            x_scales: scales + first_group * word,
+            w_scales: offset_of!(Expanded, scales) + first_group * 2 * vector,
+        }
+    }
+}
+
+/// An expanded block, and the first of the records that it meets.
+#[derive(Clone, Copy)]
 struct Operands<'a> {
     plan: &'a Plan,
-    x: Records,
-    row: usize,
-    segment: usize,
+    record: *const u32,
     steps: *const u32,
     expanded: &'a Expanded,
 }
 
 impl Operands<'_> {
-    /// The tile for some of the segment's inputs. It prefetches nothing.
+    /// It prefetches nothing.
     #[cfg_attr(optimised, inline(always))]
-    fn tile(&self, inputs: Range<usize>, out: &mut [f32]) -> Tile {
-        let (&Plan { coding, method, zero, .. }, expanded, first) = (self.plan, self.expanded, inputs.start);
-        // Every whole length is a power of two.
-        let count = |inputs: usize, whole: usize| inputs.wrapping_add(whole - 1) >> whole.trailing_zeros();
-        let group = self.plan.group.min(inputs.len());
-        let [first_group, first_run, first_pair] =
-            [self.plan.group, self.plan.run, self.plan.pair].map(|whole| first >> whole.trailing_zeros());
-        let (record, starts, scales) = if method == Method::Wide {
-            let record = self.x.wide_record(self.row, self.segment).cast::<u32>();
-            (record, offset_of!(WideRecord, corrections), offset_of!(WideRecord, scales))
-        } else {
-            let starts = match self.plan.run {
-                SUB_BLOCK => offset_of!(Record, halves_of_16),
-                BLOCK => offset_of!(Record, halves_of_32),
-                _ => offset_of!(Record, sum),
-            };
-            (self.x.record(self.row, self.segment).cast(), starts, offset_of!(Record, scales))
-        };
-        let sums =
-            if self.plan.pair == BLOCK { offset_of!(Record, sums_of_16) } else { offset_of!(Record, sums_of_32) };
-        let word = |field: usize, index: usize| record.wrapping_byte_add(field).wrapping_add(index).cast_const();
+    fn tile(self, places: &Places, out: &mut [f32]) -> Tile {
+        let (record, expanded) = (self.record, std::ptr::from_ref(self.expanded).cast::<u32>());
         Tile {
-            x: word(0, first / STEP),
-            w: self.steps.wrapping_add(first / STEP * WIDTH),
-            groups: count(inputs.len(), self.plan.group),
-            blocks: group / BLOCK,
+            x: record.wrapping_byte_add(places.x),
+            w: self.steps.wrapping_byte_add(places.w),
+            groups: places.groups,
+            blocks: places.blocks,
             table: self.plan.table.as_ptr(),
-            x_starts: if zero > 0 || method == Method::Wide { word(starts, first_run) } else { null() },
-            w_starts: expanded.starts.as_ptr().cast(),
-            sub_scales: coding.sub_width.map_or(null(), |_| expanded.sub_scales[first_run..].as_ptr().cast()),
-            pairs: if coding.has_offsets { count(group, self.plan.pair) } else { 0 },
-            x_sums: word(sums, first_pair),
-            sub_offsets: expanded.sub_offsets[first_pair..].as_ptr().cast(),
-            x_scales: word(scales, first_group),
-            w_scales: expanded.scales[first_group..].as_ptr().cast(),
+            x_starts: places.x_starts.map_or(null(), |place| record.wrapping_byte_add(place)),
+            w_starts: self.expanded.starts.as_ptr().cast(),
+            sub_scales: places.sub_scales.map_or(null(), |place| expanded.wrapping_byte_add(place)),
+            pairs: places.pairs,
+            x_sums: record.wrapping_byte_add(places.x_sums),
+            sub_offsets: expanded.wrapping_byte_add(places.sub_offsets),
+            x_scales: record.wrapping_byte_add(places.x_scales),
+            w_scales: expanded.wrapping_byte_add(places.w_scales),
             out: out.as_mut_ptr().cast(),
             ahead: null(),
             ahead_bytes: 0,
@@ -136,17 +186,18 @@ impl Operands<'_> {
     /// The control: each `cut` inputs are a chain of their own, which is then added to `sums`.
     ///
     /// # Safety
-    /// There must be a record for each row of `sums`.
+    /// There must be a record for each row of `sums`, and they must not be wide ones.
     #[inline(never)]
-    unsafe fn add_pieces(&self, len: usize, cut: usize, column: usize, sums: &mut [f32]) {
+    unsafe fn add_pieces(self, len: usize, cut: usize, column: usize, sums: &mut [f32]) {
         const ROWS: usize = 4;
-        for (index, sums) in sums.chunks_mut(ROWS * PANEL).enumerate() {
-            let operands = Self { row: self.row + index * ROWS, ..*self };
-            for first in (0..len).step_by(cut) {
-                let mut chains = [0.0; ROWS * PANEL];
-                let tile = operands.tile(first..len.min(first + cut), &mut chains[column..]);
+        for first in (0..len).step_by(cut) {
+            let places = Places::new(self.plan, first..len.min(first + cut));
+            for (index, sums) in sums.chunks_mut(ROWS * PANEL).enumerate() {
+                let record = self.record.wrapping_byte_add(index * ROWS * size_of::<Record>());
+                let mut chains = [0.0; (ROWS + 1) * PANEL];
+                let mut tile = Self { record, ..self }.tile(&places, &mut chains[column..]);
                 // SAFETY: the caller's promise.
-                unsafe { run(self.plan, tile, sums.len() / PANEL, 0) };
+                unsafe { run(self.plan, &mut tile, sums.len() / PANEL, 0) };
                 sums.iter_mut().zip(chains).for_each(|(sum, chain)| *sum += chain);
             }
         }
@@ -155,21 +206,25 @@ impl Operands<'_> {
 
 /// Runs `rows` rows in the tallest tiles that fit. Between them they prefetch `bytes`.
 ///
+/// One tile with a row to spare is quicker than several small ones. That row's record is any, and its sums are not used.
+///
 /// # Safety
-/// All that `tile` describes must be readable for that many rows, and their output this thread's.
+/// All that `tile` describes must be readable for that many rows and one more, and their output this thread's.
 #[cfg_attr(optimised, inline(always))]
-unsafe fn run(plan: &Plan, mut tile: Tile, mut rows: usize, bytes: usize) {
+unsafe fn run(plan: &Plan, tile: &mut Tile, mut rows: usize, bytes: usize) {
     let (tallest, blocks) = (plan.kernels[0].0 as u32, (tile.groups * tile.blocks) as u32);
-    tile.ahead_bytes = (bytes as u32).div_ceil(blocks * (rows as u32).div_ceil(tallest)) as usize;
+    let turns = if rows as u32 <= tallest { blocks } else { blocks * (rows as u32).div_ceil(tallest) };
+    tile.ahead_bytes = (bytes as u32).div_ceil(turns) as usize;
     let row_bytes = if plan.method == Method::Wide { size_of::<WideRecord>() } else { size_of::<Record>() };
     for &(height, kernel) in plan.kernels {
-        if rows < height {
+        let padded = rows + usize::from(height > 2);
+        if padded < height {
             continue;
         }
-        let count = if rows < 2 * height { 1 } else { (rows as u32 / height as u32) as usize };
+        let count = if padded < 2 * height { 1 } else { (padded as u32 / height as u32) as usize };
         // SAFETY: the caller's promise, and holding a kernel proves that the CPU can run it.
-        unsafe { kernel(&tile, count) };
-        rows -= height * count;
+        unsafe { kernel(tile, count) };
+        rows = rows.saturating_sub(height * count);
         if rows == 0 {
             return;
         }
@@ -194,17 +249,17 @@ impl Packed {
     ) {
         let [scratch, values] = memory;
         let (panel, column, lane) = (&self.panels[row / PANEL], row % PANEL / WIDTH * WIDTH, row % WIDTH);
-        let (mut words, expanded) = (self.words_of(panel), Expanded::in_scratch(scratch));
+        let (mut vectors, expanded) = (self.vectors_of(panel), Expanded::in_scratch(scratch));
         for ((_, len), values) in segments(self.len).zip(values.chunks_mut(SEGMENT)) {
             for strip in &self.strips[panel.strips.clone()] {
                 let coding = self.codings[strip.coding];
-                let block = words.split_off(..block_words(coding, len)).expect("a panel holds its blocks");
+                let block = take_block(&mut vectors, block_vectors(coding, len));
                 if strip.column != column || strip.lanes >> lane & 1 == 0 {
                     continue;
                 }
                 // With this there is a scale and a pair of sub-offsets for each 32.
                 let plan = Plan::new(kernels, coding, Grouping::By32, Rows::Few, false);
-                let steps = expand(simd, &plan, (block, len), expanded, &mut Ahead(block.as_ptr().cast()));
+                let steps = expand(simd, &plan, (block, len), expanded, &mut Ahead(vectors.as_ptr().cast()));
                 for (step, values) in values[..len].chunks_mut(STEP).enumerate() {
                     let (block, half) = (step * STEP / BLOCK, step * STEP / SUB_BLOCK % 2);
                     let [scale, offset_scale] = expanded.scales[block].map(|scales| f32::from_bits(scales[lane]));

@@ -5,15 +5,24 @@ use fearless_simd::{i16x32, u8x64};
 use super::expand::{Vector, exponent};
 use super::matmul::PREFETCH_DISTANCE;
 use super::pack::{Packed, block_vectors, block_words, byte_mask};
+use crate::cpu::layout::{Encoding, Layout};
 use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::simd::*;
 use crate::cpu::weights::{Block, STRIPS};
 use crate::numerics::integer::BLOCK;
 use crate::numerics::{OPERAND_FLOOR, SEGMENT};
-use crate::ops::BlockType;
+use crate::ops::{BlockType, Levels};
 
 /// For each code, its sign above four bits: 1 more than the exponent of its doubled value, and one bit of fraction.
 const FIELDS: [u8; 16] = [0, 2, 4, 5, 6, 7, 8, 9, 0, 0x82, 0x84, 0x85, 0x86, 0x87, 0x88, 0x89];
+/// For each code, its doubled value.
+const LEVELS: [i8; 16] = {
+    let Levels::Table(levels) = BlockType::Mxfp4.coding().levels else { panic!("MXFP4 has a table") };
+    *levels
+};
+/// With scales from 2^-RANGE to 2^RANGE, and inputs no larger, a segment's sums that aren't 0 lie between 2^-99 and
+/// 2^126, scaled or not.
+const RANGE: u32 = 30;
 /// The bits of these two as a bf16.
 const FLOOR: i16 = (OPERAND_FLOOR.to_bits() >> 16) as i16;
 const INFINITY: i16 = (f32::INFINITY.to_bits() >> 16) as i16;
@@ -48,34 +57,70 @@ impl Packed {
         self.words_of(panel)[first * panel.strips.len()..][..words * panel.strips.len()].chunks_exact(words)
     }
 
-    /// The chains of `portable` for a single row `x` and one block. Each weight goes straight from its code to a register.
+    /// The chains of `portable` for one block and a single row's segment `x`. Each weight goes straight from its code to
+    /// a register.
+    ///
+    /// Scales are powers of two, so it scales the sums in place of the weights. That changes no bit while nothing nears
+    /// the floor or the ends of f32's range. `None` if something might.
+    #[inline(never)]
+    pub fn portable_chains<S: Simd>(
+        &self,
+        simd: S,
+        block: &Block,
+        x: (&[f32], Encoding),
+    ) -> Option<[f32x16<S>; STRIPS]> {
+        simd.vectorize(
+            #[inline(always)]
+            || self.scaled_chains(simd, block, x),
+        )
+    }
+
     #[cfg_attr(optimised, inline(always))]
-    pub fn portable_chains<S: Simd>(&self, simd: S, block: &Block, x: &[f32]) -> [f32x16<S>; STRIPS] {
-        /// No weight with this exponent or a larger one is under the floor.
-        const ABOVE_FLOOR: u32 = 72;
+    fn scaled_chains<S: Simd>(
+        &self,
+        simd: S,
+        block: &Block,
+        (x, encoding): (&[f32], Encoding),
+    ) -> Option<[f32x16<S>; STRIPS]> {
         let (coding, mut stored) = (self.codings[0], self.stored(block));
         let first = stored.next().expect("a panel has a strip");
         let header = block_vectors(coding, block.inputs.len())[0];
         let strips = [first, stored.next().unwrap_or(first)].map(|words| words.as_chunks::<WIDTH>().0.split_at(header));
-        let levels = u8x64::load_array(
-            simd,
-            bytemuck::cast([std::array::from_fn::<_, 16, _>(|code| coding.integer(code as u8)); 4]),
-        );
-        let (mut sums, mut ahead) = ([splat(simd, 0.0); STRIPS], first.as_ptr().wrapping_byte_add(PREFETCH_DISTANCE));
-        for (index, x) in x[..block.inputs.len()].as_chunks::<BLOCK>().0.iter().enumerate() {
-            let exponents = [exponent(simd, strips[0].0, index), exponent(simd, strips[1].0, index)];
-            let codes: [&[Vector; 4]; STRIPS] = [&strips[0].1.as_chunks().0[index], &strips[1].1.as_chunks().0[index]];
-            for line in 0..9 {
-                prefetch(ahead.wrapping_add(line * WIDTH), Purpose::Soon);
-            }
-            ahead = ahead.wrapping_byte_add(STRIPS * WIDTH * BlockType::Mxfp4.bytes());
-            if exponents[0].min(exponents[1]).simd_lt(ABOVE_FLOOR).any_true() {
-                add_block::<S, true>(&mut sums, x, codes, exponents, levels);
-            } else {
-                add_block::<S, false>(&mut sums, x, codes, exponents, levels);
+        let (layout, mut values) =
+            (Layout { encoding: Some(encoding), capacity: 1, cols: SEGMENT }, [[0.0; WIDTH]; SEGMENT / WIDTH]);
+        let (count, mut largest) = (block.inputs.len() / BLOCK, u32x16::splat(simd, 0));
+        for (index, values) in values[..2 * count].iter_mut().enumerate() {
+            let x = layout.load(simd, x, 0, index * WIDTH);
+            largest = largest.max(x.abs().to_words());
+            x.store_array(values);
+        }
+        // What takes the sums from each scale to the next.
+        let mut factors = [[splat(simd, 0.0); STRIPS]; SEGMENT / BLOCK];
+        let (mut exponents, mut farthest) = ([u32x16::splat(simd, 128); STRIPS], u32x16::splat(simd, 0));
+        for (index, factors) in factors[..count].iter_mut().enumerate() {
+            for strip in 0..STRIPS {
+                let next = exponent(simd, strips[strip].0, index);
+                factors[strip] = f32x16::from_words((exponents[strip] - next + 127) << 23);
+                (exponents[strip], farthest) = (next, farthest.max(next - (128 - RANGE)));
             }
         }
-        sums
+        if (largest.simd_gt((127 + RANGE) << 23) | farthest.simd_gt(2 * RANGE)).any_true() {
+            return None;
+        }
+
+        let levels = u8x64::load_array(simd, bytemuck::cast([LEVELS; 4]));
+        let (mut sums, mut ahead) = ([splat(simd, 0.0); STRIPS], first.as_ptr().wrapping_byte_add(PREFETCH_DISTANCE));
+        for (index, x) in values.as_flattened().as_chunks().0[..count].iter().enumerate() {
+            sums = [sums[0] * factors[index][0], sums[1] * factors[index][1]];
+            let codes: [&[Vector; 4]; STRIPS] = [&strips[0].1.as_chunks().0[index], &strips[1].1.as_chunks().0[index]];
+            add_block(&mut sums, x, codes, levels, ahead);
+            ahead = ahead.wrapping_byte_add(STRIPS * WIDTH * BlockType::Mxfp4.bytes());
+        }
+        // An integer in the top byte is 2^24 too large.
+        Some([
+            sums[0] * f32x16::from_words((exponents[0] - 25) << 23),
+            sums[1] * f32x16::from_words((exponents[1] - 25) << 23),
+        ])
     }
 
     /// A block as two strips of bf16, in `scratch`. It also returns where the dot should prefetch, and how many bytes
@@ -119,20 +164,19 @@ impl Packed {
     }
 }
 
-/// Continues both strips' chains over 32 inputs.
+/// Continues both strips' chains over 32 inputs, with each integer in the top byte of an i32 and no scale.
 #[cfg_attr(optimised, inline(always))]
-fn add_block<S: Simd, const FLOORS: bool>(
+fn add_block<S: Simd>(
     sums: &mut [f32x16<S>; STRIPS],
     x: &[f32; BLOCK],
     codes: [&[Vector; 4]; STRIPS],
-    exponents: [u32x16<S>; STRIPS],
     levels: u8x64<S>,
+    ahead: *const u32,
 ) {
     let simd = levels.simd;
-    // An integer in the top byte is 2^24 too large. Scales too small for that leave every weight under the floor anyway.
-    let scales =
-        [f32x16::from_words((exponents[0].max(26) - 25) << 23), f32x16::from_words((exponents[1].max(26) - 25) << 23)];
+    prefetch(ahead.wrapping_add(8 * WIDTH), Purpose::Soon);
     for (vector, x) in x.as_chunks::<8>().0.iter().enumerate() {
+        (0..2).for_each(|line| prefetch(ahead.wrapping_add((2 * vector + line) * WIDTH), Purpose::Soon));
         /// The four inputs from `$first` on, whose codes are `$shift` bits up in each byte.
         macro_rules! step {
             ($first:literal, $shift:literal, $($index:literal)*) => {
@@ -143,9 +187,7 @@ fn add_block<S: Simd, const FLOORS: bool>(
                 }
                 $(for strip in 0..STRIPS {
                     let integers: i32x16<S> = bytes[strip].swizzle_dyn_within_blocks(const { top_byte($index) }).bitcast();
-                    let w = integers.to_float::<f32x16<S>>() * scales[strip];
-                    let w = if FLOORS { w.abs().simd_lt(OPERAND_FLOOR).select(splat(simd, 0.0), w) } else { w };
-                    sums[strip] = w.mul_add_precise(x[$first + $index], sums[strip]);
+                    sums[strip] = integers.to_float::<f32x16<S>>().mul_add_precise(x[$first + $index], sums[strip]);
                 })*
             };
         }

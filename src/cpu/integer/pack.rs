@@ -3,11 +3,13 @@
 //! A panel holds, for each segment, a *block* of each of its strips. A block is vectors with a word for each output:
 //! the scales, the sub-scales and sub-offsets as one stream of bits, and the codes. The codes of 32 inputs take as many
 //! vectors as a code has bits: first their low bits and then their high bits, with each step above the one before.
+//! Scales of 16 bits are the exception: 16 outputs' fill half a vector, and the next scales or the offsets' the other half.
 
 use std::ops::Range;
 
 use fearless_simd::u16x32;
 
+use super::expand::Vector;
 use super::quantise::quantise;
 use super::{Kernels, STEP};
 use crate::Result;
@@ -97,7 +99,19 @@ pub(super) fn segments(len: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..len.div_ceil(SEGMENT)).map(move |segment| (segment, SEGMENT.min(len - segment * SEGMENT)))
 }
 
+/// Takes the next block from a panel's vectors, as the parts that [`block_vectors`] gave the sizes of.
+#[cfg_attr(optimised, inline(always))]
+pub(super) fn take_block<'a>(vectors: &mut &'a [Vector], [scales, subs, codes]: [usize; 3]) -> [&'a [Vector]; 3] {
+    let block = vectors.split_off(..scales + subs + codes).expect("a panel holds its blocks");
+    [&block[..scales], &block[scales..scales + subs], &block[scales + subs..]]
+}
+
 impl Packed {
+    #[cfg_attr(optimised, inline(always))]
+    pub(super) fn vectors_of(&self, panel: &Panel) -> &[Vector] {
+        self.words_of(panel).as_chunks().0
+    }
+
     #[cfg_attr(optimised, inline(always))]
     pub(super) fn words_of(&self, panel: &Panel) -> &[u32] {
         // SAFETY: the panel lies in the region, which is written only through `&mut self`.
@@ -258,11 +272,16 @@ fn quantise_weights<S: Simd>(simd: S, values: &[f32; SEGMENT], len: usize, group
 #[cfg_attr(optimised, inline(always))]
 fn pack_scales(coding: Coding, Decoded { scales, offset_scales, .. }: &Decoded, lane: usize, out: &mut [[u32; WIDTH]]) {
     for (index, vector) in out.iter_mut().enumerate() {
-        vector[lane] = match scale_bits(coding) {
-            8 => u32::from_le_bytes(scales.as_chunks::<4>().0[index].map(|scale| scale as u8)),
-            16 => bytemuck::cast(scales.as_chunks::<2>().0[index]),
-            _ => bytemuck::cast([scales[index], offset_scales[index]]),
+        let [first, second] = match scale_bits(coding) {
+            8 => {
+                vector[lane] = u32::from_le_bytes(scales.as_chunks::<4>().0[index].map(|scale| scale as u8));
+                continue;
+            }
+            16 => scales.as_chunks::<2>().0[index],
+            _ => [scales[index], offset_scales[index]],
         };
+        let halves: &mut [[u16; WIDTH]; 2] = bytemuck::cast_mut(vector);
+        (halves[0][lane], halves[1][lane]) = (first, second);
     }
 }
 

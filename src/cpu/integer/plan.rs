@@ -22,7 +22,7 @@ impl Rows {
     pub fn of(count: usize) -> Self {
         match count {
             1 => Self::One,
-            ..=16 => Self::Few,
+            ..=24 => Self::Few,
             _ => Self::Many,
         }
     }

@@ -1,6 +1,6 @@
 //! Rotating and quantising one segment: the vector forms of [`numerics::integer`](crate::numerics::integer).
 
-use fearless_simd::{f32x8, u8x64, u16x32};
+use fearless_simd::{f32x8, u8x64, u16x32, u32x8};
 
 use crate::cpu::simd::*;
 use crate::numerics::SEGMENT;
@@ -23,7 +23,8 @@ static FACTORS: [[f32; SEGMENT]; BLOCKS] = {
     factors
 };
 
-/// The first `len` of `values` as signed bytes, followed by zeros, and the scale of each group.
+/// The first `len` of `values` as signed bytes, followed by zeros, and the scale of each 32. Those of one
+/// group are equal.
 #[cfg_attr(optimised, inline(always))]
 pub(super) fn quantise<S: Simd>(
     simd: S,
@@ -48,13 +49,28 @@ pub(super) fn quantise<S: Simd>(
         }
     }
 
-    let mut scales = [0.0; BLOCKS];
-    if grouping == Grouping::By32 {
-        for (group, scale) in vectors.as_chunks_mut::<2>().0.iter_mut().zip(&mut scales) {
-            *scale = round_group(simd, group, are_weights);
+    // As unsigned integers, magnitudes keep their order, and NaN lies above them all.
+    let mut blocks = [u32x8::splat(simd, 0); BLOCKS];
+    for (block, [a, b]) in blocks.iter_mut().zip(all.as_chunks::<2>().0) {
+        let (low, high) = a.abs().to_words().max(b.abs().to_words()).split();
+        *block = low.max(high);
+    }
+    for count in [4, 2, 1] {
+        for index in 0..count {
+            let (a, b) = (blocks[2 * index], blocks[2 * index + 1]);
+            blocks[index] = a.unzip_low(b).max(a.unzip_high(b));
         }
-    } else {
-        scales[0] = round_group(simd, vectors, are_weights);
+    }
+    let largest = if grouping == Grouping::By32 { blocks[0] } else { u32x8::splat(simd, blocks[0].reduce_max()) };
+
+    let (mut scales, mut inverses, mut kept) = ([0.0; BLOCKS], [0.0; BLOCKS], [0; BLOCKS]);
+    for (block, largest) in largest.to_array().into_iter().enumerate() {
+        let scale = if are_weights { round_up(scale_of(largest)) } else { scale_of(largest) };
+        (scales[block], inverses[block], kept[block]) = (scale, 1.0 / scale, if scale > 0.0 { u32::MAX } else { 0 });
+    }
+    // This leaves each value's integer in the low byte of its word.
+    for (index, x) in all.iter_mut().enumerate() {
+        *x = f32x16::from_words((*x * inverses[index / 2] + ROUNDER).to_words() & kept[index / 2]);
     }
     let mut bytes = [u32x16::splat(simd, 0); 4];
     for (bytes, [a, b, c, d]) in bytes.iter_mut().zip(all.as_chunks::<4>().0) {
@@ -95,10 +111,21 @@ fn multiply_by_factors<S: Simd>(simd: S, segment: &mut [f32]) {
 #[cfg_attr(optimised, inline(always))]
 fn butterflies<S: Simd>(simd: S, segment: &mut [f32]) {
     let vectors = segment.as_chunks_mut::<WIDTH>().0;
-    for x in &mut *vectors {
-        butterflies_within(f32x16::load_array_ref(simd, x)).store_array(x);
+    let (fours, rest) = vectors.as_chunks_mut::<4>();
+    for four in fours {
+        let mut x = [splat(simd, 0.0); 4];
+        for index in 0..4 {
+            x[index] = butterflies_within(f32x16::load_array_ref(simd, &four[index]));
+        }
+        let [a, b, c, d] = [x[0] + x[1], x[0] - x[1], x[2] + x[3], x[2] - x[3]];
+        *four = [(a + c).to_array(), (b + d).to_array(), (a - c).to_array(), (b - d).to_array()];
     }
-    for stride in (0..vectors.len().ilog2()).map(|level| 1 << level) {
+    if let [first, second] = rest {
+        let a = butterflies_within(f32x16::load_array_ref(simd, first));
+        let b = butterflies_within(f32x16::load_array_ref(simd, second));
+        (*first, *second) = ((a + b).to_array(), (a - b).to_array());
+    }
+    for stride in (2..vectors.len().ilog2()).map(|level| 1 << level) {
         for low in (0..vectors.len() & !(2 * stride - 1)).filter(|index| index & stride == 0) {
             let (a, b) =
                 (f32x16::load_array_ref(simd, &vectors[low]), f32x16::load_array_ref(simd, &vectors[low + stride]));
@@ -106,22 +133,6 @@ fn butterflies<S: Simd>(simd: S, segment: &mut [f32]) {
             (a - b).store_array(&mut vectors[low + stride]);
         }
     }
-}
-
-/// Leaves each value's integer in the low byte of its word, and returns the scale.
-#[cfg_attr(optimised, inline(always))]
-fn round_group<S: Simd>(simd: S, group: &mut [f32x16<S>], are_weights: bool) -> f32 {
-    let mut largest = u32x16::splat(simd, 0);
-    for x in &*group {
-        largest = largest.max(x.abs().to_words());
-    }
-    let scale = scale_of(largest.reduce_max());
-    let scale = if are_weights { round_up(scale) } else { scale };
-    let (inverse, kept) = (1.0 / scale, if scale > 0.0 { u32::MAX } else { 0 });
-    for x in group {
-        *x = f32x16::from_words((*x * inverse + ROUNDER).to_words() & kept);
-    }
-    scale
 }
 
 /// Strides of 1, 2, 4 and 8.

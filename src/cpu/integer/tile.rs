@@ -3,9 +3,12 @@
 //! A *run* is steps whose products add up in one register: 16 or 32 inputs, or a whole segment. Runs, each times its
 //! sub-scale, add up to a group. Each group then takes one turn of the f32 chain.
 
+use std::mem::MaybeUninit;
+
 use super::expand::step_of;
 use super::input::Record;
 use super::pack::BLOCK_STEPS;
+use super::quantise::BLOCKS;
 use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::simd::*;
 use crate::cpu::weights::PANEL;
@@ -74,6 +77,12 @@ pub(super) trait Step<S: Simd> {
     unsafe fn start(halves: u32x16<S>, w: u32x16<S>) -> u32x16<S> {
         // SAFETY: the caller's promise.
         unsafe { Self::dot_of_pairs(halves, w) }
+    }
+
+    /// A sum of the [`PLAIN`](shape::PLAIN) shape as f32. `x_start` points to the row's word for the start of its run.
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn plain_floats(sum: u32x16<S>, _x_start: *const u32) -> f32x16<S> {
+        to_floats(sum)
     }
 
     /// A run's sum as an i32, times its sub-scale if there is one.
@@ -162,9 +171,14 @@ pub(super) unsafe fn multiply<
         _ => (tile.groups, tile.blocks, tile.pairs, !tile.sub_scales.is_null(), false),
     };
     // Two sums for each row wait here while the registers hold a run. With few rows they may be in registers too.
-    let mut waiting = std::mem::MaybeUninit::<[[u32x16<S>; ROWS]; 2]>::uninit();
+    let mut waiting = MaybeUninit::<[[u32x16<S>; ROWS]; 2]>::uninit();
     let waiting = if ROWS > 2 { std::hint::black_box(waiting.as_mut_ptr()) } else { waiting.as_mut_ptr() };
     let (products, offsets) = (waiting.cast::<u32>(), waiting.cast::<u32>().wrapping_add(ROWS * WIDTH));
+    // Plain groups are short, and their turns of the chain would hold up the steps that follow. So their sums wait here,
+    // and a second pass keeps the chains in registers.
+    let (is_wide, mut plain_sums) = (T::VECTORS == 2, MaybeUninit::<[[u32x16<S>; ROWS]; BLOCKS]>::uninit());
+    let has_second_pass = SHAPE == shape::PLAIN && (ROWS > 2 || is_wide);
+    let plain_sums = plain_sums.as_mut_ptr().cast::<u32>();
     let (zero, mut ahead) = (u32x16::splat(simd, 0), tile.ahead);
     let of_row = |word: *const u32, row: usize| word.wrapping_add(row * T::ROW_WORDS);
 
@@ -181,18 +195,27 @@ pub(super) unsafe fn multiply<
                     ($($step:literal)*) => {$(
                         let weights = read_step::<S, T, BITS, TABLE>(simd, tile, w, $step);
                         for_rows!(row in ROWS => sums[row] = T::step(sums[row], weights, of_row(x.wrapping_add($step), row)));
+                        // The next tile's records, a share in each of a segment's 8 blocks. A burst would hold up the steps.
+                        if ROWS > 3 && (1..=(ROWS * T::ROW_WORDS / WIDTH).div_ceil(BLOCKS)).contains(&$step) {
+                            prefetch(next_x, Purpose::Soon);
+                            next_x = next_x.wrapping_add(64);
+                        }
                     )*};
                 }
                 /// Begins a run with the step at this place.
                 macro_rules! begin {
                     ($step:literal) => {
-                        if T::VECTORS == 1 && tile.x_starts.is_null() {
+                        if !is_wide && tile.x_starts.is_null() {
                             let weights = read_step::<S, T, BITS, TABLE>(simd, tile, w, $step);
                             for_rows!(row in ROWS => sums[row] = T::first_step(weights, of_row(x.wrapping_add($step), row)));
                         } else {
                             let w_start = read(simd, tile.w_starts.wrapping_add(run.wrapping_mul((T::VECTORS - 1) * WIDTH)));
                             let x_start = tile.x_starts.wrapping_add(down).wrapping_add(run);
-                            for_rows!(row in ROWS => sums[row] = T::start(broadcast(simd, of_row(x_start, row)), w_start));
+                            if is_wide && has_second_pass {
+                                sums = [w_start; ROWS];
+                            } else {
+                                for_rows!(row in ROWS => sums[row] = T::start(broadcast(simd, of_row(x_start, row)), w_start));
+                            }
                             steps!($step);
                         }
                     };
@@ -242,13 +265,6 @@ pub(super) unsafe fn multiply<
                     steps!(5 6 7);
                     (x, w) = (x.wrapping_add(BLOCK_STEPS), w.wrapping_add(BITS * T::VECTORS * WIDTH));
                     prefetch_spread(&mut ahead, tile.ahead_bytes);
-                    if ROWS > 3 {
-                        // The next tile's records, a share in each of a segment's 8 blocks.
-                        for _ in 0..(ROWS * T::ROW_WORDS / WIDTH).div_ceil(8) {
-                            prefetch(next_x, Purpose::Soon);
-                            next_x = next_x.wrapping_add(64);
-                        }
-                    }
 
                     block = block.wrapping_add(1);
                     if is_one_run && block < blocks {
@@ -263,6 +279,11 @@ pub(super) unsafe fn multiply<
                     begin!(0);
                 }
 
+                if has_second_pass {
+                    let place = plain_sums.wrapping_add(group.wrapping_mul(ROWS * WIDTH));
+                    set_aside!(place);
+                    continue;
+                }
                 let w_scales = tile.w_scales.wrapping_add(group.wrapping_mul(2 * WIDTH));
                 let (mut terms, scale) = ([splat(simd, 0.0); ROWS], f32x16::from_words(read(simd, w_scales)));
                 for_rows!(row in ROWS => terms[row] = to_floats(sums[row]) * scale);
@@ -280,6 +301,25 @@ pub(super) unsafe fn multiply<
                     write(total.to_words(), out)
                 });
             }
+        }
+        if !has_second_pass {
+            continue;
+        }
+        let mut totals = [splat(simd, 0.0); ROWS];
+        // SAFETY: the caller's promise. Each group's sums have been written.
+        unsafe {
+            for_rows!(row in ROWS => totals[row] = f32x16::from_words(read(simd, out.wrapping_add(row * PANEL))));
+            for group in 0..groups {
+                let scale = f32x16::from_words(read(simd, tile.w_scales.wrapping_add(group.wrapping_mul(2 * WIDTH))));
+                let sums = plain_sums.wrapping_add(group.wrapping_mul(ROWS * WIDTH));
+                let word = down.wrapping_add(group);
+                let (x_start, x_scale) = (tile.x_starts.wrapping_add(word), tile.x_scales.wrapping_add(word));
+                for_rows!(row in ROWS => {
+                    let term = T::plain_floats(read(simd, sums.wrapping_add(row * WIDTH)), of_row(x_start, row)) * scale;
+                    totals[row] = term.mul_add_precise(f32x16::from_words(broadcast(simd, of_row(x_scale, row))), totals[row])
+                });
+            }
+            for_rows!(row in ROWS => write(totals[row].to_words(), out.wrapping_add(row * PANEL)));
         }
     }
 }

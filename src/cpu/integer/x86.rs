@@ -9,8 +9,10 @@ use fearless_simd::x86::{Avx2, Avx512};
 use super::Kernels;
 use super::expand::Vector;
 use super::input::WideRecord;
+use super::pack::BLOCK_STEPS;
 use super::tile::{Step, broadcast, family};
 use crate::cpu::simd::*;
+use crate::numerics::math::ROUNDER;
 
 /// Calls the macro `$then` with an instruction set's token, `$step`, and all the features that its kernels need.
 macro_rules! with_features {
@@ -186,34 +188,38 @@ fn dot_of_pairs(a: Words, b: Words) -> Words {
     unsafe { by_halves!(|a, b| _mm256_madd_epi16(a, b)) }
 }
 
-/// The bits of the f32 that equals the f16 in the low half of each word.
+/// The bits of the f32 that equals each f16.
 #[cfg_attr(optimised, inline(always))]
-pub(super) fn from_f16(words: Vector) -> Vector {
+pub(super) fn from_f16(halves: &[u16; WIDTH]) -> Vector {
     // SAFETY: every vector instruction set of x86 here includes AVX2 and F16C.
     unsafe {
-        let ([low, high], mask) = (transmute::<Vector, [__m256i; 2]>(words), _mm256_set1_epi32(0xffff));
-        let packed = _mm256_packus_epi32(_mm256_and_si256(low, mask), _mm256_and_si256(high, mask));
-        let [low, high] = transmute::<__m256i, [__m128i; 2]>(_mm256_permute4x64_epi64::<0b11_01_10_00>(packed));
+        let [low, high] = transmute::<[u16; WIDTH], [__m128i; 2]>(*halves);
         transmute::<[__m256; 2], Vector>([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)])
     }
 }
 
-/// For [`Winograd`]: each step as its even and its odd weights, and for each `run` steps minus their dot product.
+/// For [`Winograd`]: each step as its even and its odd weights, and for each `run` steps what its sum starts from.
 #[target_feature(enable = "avx2")]
 pub(super) fn widen(bytes: &[Vector], run: usize, out: &mut [[Vector; 2]], starts: &mut [Vector]) {
-    for ((bytes, out), start) in bytes.chunks(run).zip(out.chunks_mut(run)).zip(starts) {
-        let mut corrections = [_mm256_setzero_si256(); 2];
-        for (&bytes, out) in bytes.iter().zip(out) {
-            let bytes: [__m256i; 2] = bytemuck::cast(bytes);
+    let first = _mm256_set1_epi32(if run == BLOCK_STEPS { ROUNDER.to_bits() as i32 } else { 0 });
+    let (mut corrections, out) = ([first; 2], out.as_chunks_mut::<BLOCK_STEPS>().0);
+    for (block, bytes) in bytes.as_chunks::<BLOCK_STEPS>().0.iter().enumerate() {
+        for step in 0..BLOCK_STEPS {
+            let bytes: Halves = bytemuck::cast(bytes[step]);
             let (mut even, mut odd) = (bytes, bytes);
             for (half, correction) in corrections.iter_mut().enumerate() {
-                even[half] = _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes[half]));
+                // A multiplication widens the even bytes in one instruction, where shifts take two.
+                even[half] = _mm256_maddubs_epi16(_mm256_set1_epi16(1), bytes[half]);
                 odd[half] = _mm256_srai_epi16::<8>(bytes[half]);
-                *correction = _mm256_sub_epi32(*correction, _mm256_madd_epi16(even[half], odd[half]));
+                *correction = pin(_mm256_sub_epi32(*correction, _mm256_madd_epi16(even[half], odd[half])));
             }
-            *out = bytemuck::cast([even, odd]);
+            out[block][step] = bytemuck::cast([even, odd]);
         }
-        *start = bytemuck::cast(corrections);
+        if run == BLOCK_STEPS {
+            starts[block] = bytemuck::cast(std::mem::replace(&mut corrections, [first; 2]));
+        } else {
+            starts[0] = bytemuck::cast(corrections);
+        }
     }
 }
 
@@ -281,6 +287,9 @@ impl Step<Avx2> for Signs {
 
 /// Winograd's inner product: `(x0 + w1)(x1 + w0)` is `x0 w0 + x1 w1`, plus `x0 x1` and `w0 w1`, which are known ahead
 /// and start the run. It trades half the multiplications for additions, which more ports can do.
+///
+/// A run of 32 inputs starts from the bits of [`ROUNDER`] as well, and is small enough to stay in that float's fraction.
+/// One addition of floats then both converts its sum and takes away `x0 x1`.
 struct Winograd;
 
 impl Step<Avx2> for Winograd {
@@ -309,6 +318,12 @@ impl Step<Avx2> for Winograd {
     #[cfg_attr(optimised, inline(always))]
     unsafe fn start(x_correction: Words, w_correction: Words) -> Words {
         x_correction + w_correction
+    }
+
+    #[cfg_attr(optimised, inline(always))]
+    unsafe fn plain_floats(sum: Words, x_correction: *const u32) -> f32x16<Avx2> {
+        // SAFETY: the caller's promise.
+        sum.bitcast::<f32x16<_>>() + unsafe { broadcast(sum.simd, x_correction) }.bitcast::<f32x16<_>>()
     }
 }
 

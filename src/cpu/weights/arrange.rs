@@ -94,11 +94,12 @@ pub(super) fn from_rows<'a, S: Simd>(
 }
 
 /// From a matrix with a row for each input. `row(input)` is the panel's part of that row, which is empty for padding.
+/// Rows lie `row_bytes` apart.
 #[inline(always)]
 pub(super) fn from_columns<'a, S: Simd>(
     simd: S,
     row: impl Fn(usize) -> Elements<'a>,
-    operand: Operand,
+    (operand, row_bytes): (Operand, usize),
     block: &Block,
     [out, spare]: [&mut [u32]; 2],
 ) {
@@ -111,7 +112,9 @@ pub(super) fn from_columns<'a, S: Simd>(
             let (input, half) = if operand == Operand::Bf16 { (input + index, 0) } else { (input, index) };
             let elements = row(input);
             let line = &operands(elements, 0..elements.len(), operand, bytes, spare).as_chunks().0[half];
+            // Rows far apart share a few sets of each cache, so the next panel's line may be lost again before its turn.
             prefetch(line.as_ptr().wrapping_add(bytes), Purpose::Later);
+            prefetch(line.as_ptr().wrapping_add(WIDTH * row_bytes), Purpose::Soon);
             *words = u8x64::load_array_ref(simd, line).bitcast();
         }
         if operand == Operand::Bf16 {

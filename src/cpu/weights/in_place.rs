@@ -68,7 +68,7 @@ impl<'a> InPlace<'a> {
                     // SAFETY: there is a line for each input, with an element for each output.
                     if input < shape.cols { unsafe { self.line(input, outputs.clone()) } } else { Elements::F32(&[]) }
                 },
-                operand,
+                (operand, stride * self.dtype.size()),
                 block,
                 [out, spare],
             );

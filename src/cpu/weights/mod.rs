@@ -132,23 +132,24 @@ impl Packed {
         self.geometry.compact
     }
 
-    /// A block as two strips, one after the other: in place, or expanded into `scratch`. Expanding prefetches
-    /// `ahead.len()` bytes, which start `ahead.start` bytes after the block does.
+    /// One strip of a block: in place, or expanded into `scratch`. Expanding prefetches `ahead.len()` bytes, which start
+    /// `ahead.start` bytes after the block does.
     #[inline(always)]
-    pub fn strips<'a, S: Simd>(
+    pub fn strip<'a, S: Simd>(
         &'a self,
         simd: S,
-        block: &Block,
+        (block, strip): (&Block, usize),
         scratch: &'a mut [f32],
         ahead: Range<usize>,
     ) -> &'a [u32] {
         // SAFETY: the block lies in the region, which is written only through `&mut self`.
         let stored = unsafe { std::slice::from_raw_parts(self.address(block.words.start), block.words.len()) };
+        let words = block.steps * WIDTH;
         if !self.geometry.compact {
-            return stored;
+            return &stored[strip * words..][..words];
         }
-        let expanded = bytemuck::cast_slice_mut(&mut scratch[..block.steps * PANEL]);
-        compact::expand(simd, stored, &self.spills[block.panel], expanded, ahead);
+        let expanded = bytemuck::cast_slice_mut(&mut scratch[..words]);
+        compact::expand(simd, stored, &self.spills[block.panel], strip, expanded, ahead);
         expanded
     }
 }

@@ -114,7 +114,8 @@ fn blocks(kind: BlockType, shape: Shape, values: Values, random: &mut Random) ->
         }
         if kind == Mxfp4 {
             let special = [0, 1, 2, 69, 71, 72, 252, 255][random.below(8)];
-            block[0] = if is_special { special } else { 120 + random.below(8) as u8 };
+            let (least, count) = if matches!(values, Values::Wide | Values::Tiny) { (98, 61) } else { (120, 8) };
+            block[0] = if is_special { special } else { least + random.below(count) as u8 };
         }
     }
     bytes
@@ -173,6 +174,11 @@ pub fn cases(numerics: Numerics) -> Vec<Case> {
     if numerics != Numerics::Int8 {
         cases.extend(of_one_stack(&[Kind::Split, Kind::Blocks(Mxfp4)], true));
         cases.push(experts(9, Layer::new(&[Kind::Split], 96, 288), &[Kind::Split], 4, 2).quick_if(true));
+        // For one row a CPU scales its sums, and not the weights. These scales are the farthest apart that it takes.
+        for values in [Values::Wide, Values::Tiny] {
+            let layer = Layer { values, ..Layer::new(&[Kind::Split], 64, 600) };
+            cases.push(matmul(1, layer, Epilogue::Store, Format::Plain, false));
+        }
         return cases;
     }
     for grouping in Grouping::ALL {
@@ -196,6 +202,11 @@ pub fn cases(numerics: Numerics) -> Vec<Case> {
         cases.extend(of_one_stack(&[Kind::Blocks(kind)], true));
     }
     let [q4_k, q5_0, q6_k, q8_0] = [Q4K, Q5_0, Q6K, Q8_0].map(Kind::Blocks);
+    // Enough rows for AVX2 to widen the weights, and to keep a block's sum in the fraction of a float.
+    for (rows, values) in [(27, Values::Huge), (26, Values::Special)] {
+        let layer = Layer { values, ..Layer::new(&[q8_0], 48, SEGMENT + 96) };
+        cases.push(matmul(rows, layer, Epilogue::Store, Format::Plain, false));
+    }
     let everything: Vec<Kind> = BlockType::ALL.map(Kind::Blocks).into_iter().chain([Kind::Split, Kind::F16]).collect();
     for kinds in [&[q4_k, q6_k][..], &[q5_0, q5_0, q8_0], &everything] {
         cases.extend(of_one_stack(kinds, kinds.len() > 3));
