@@ -76,14 +76,20 @@ impl LogprobLists {
         }
     }
 
-    /// The least options that give all these lists.
+    /// Options that give all these lists.
     pub(crate) fn options(&self) -> LogprobOptions {
-        fn top<'a>(list: impl IntoIterator<Item = &'a Ranked>) -> usize {
-            list.into_iter().map(Ranked::top).max().unwrap_or(0).min(MAX_TOP_LOGPROBS)
+        // The model's own lists have one count throughout. Taking the median lets a changed item be the one to blame.
+        fn median<'a>(list: impl IntoIterator<Item = &'a Ranked>) -> usize {
+            let mut tops: Vec<usize> = list.into_iter().map(Ranked::top).collect();
+            tops.sort_unstable();
+            tops.get(tops.len() / 2).copied().unwrap_or(0)
         }
+        let most = |list: &Vec<Ranked>| list.iter().map(Ranked::top).max().unwrap_or(0);
+        let of_prompt = self.prompt_logprobs.as_ref().map(|list| median(list.iter().flatten()));
+        let of_output = self.top_logprobs.as_ref().map(median).or(self.processed_top_logprobs.as_ref().map(most));
         LogprobOptions {
-            prompt_logprobs: self.prompt_logprobs.as_ref().map(|list| top(list.iter().flatten())),
-            logprobs: self.top_logprobs.as_ref().or(self.processed_top_logprobs.as_ref()).map(top),
+            prompt_logprobs: of_prompt.map(|top| top.min(MAX_TOP_LOGPROBS)),
+            logprobs: of_output.map(|top| top.min(MAX_TOP_LOGPROBS)),
             processed_logprobs: Some(self.processed_logprobs.is_some() || self.processed_top_logprobs.is_some()),
         }
     }
