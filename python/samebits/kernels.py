@@ -77,8 +77,8 @@ def attention(
     """Scaled dot-product attention on `[batch, heads, positions, head_dim]`; the keys may have fewer heads.
 
     The mask is True, or 0 among floats, where a query sees a key, and must show each query one unbroken run of keys.
-    Positions count from the first key that is shown, so padding changes no bit. With `causal`, query i sees no key after
-    key i, as in PyTorch. A query that sees no key gives zeros.
+    Positions count from the first key that a query sees, so padding changes no bit. With `causal`, query i sees no key
+    after key i, as in PyTorch. A query that sees no key gives zeros.
     """
     return _kernels(query, key, value, mask, numerics=numerics).attention(query, key, value, mask, causal, scale)
 
@@ -93,7 +93,7 @@ def sample(
     """Draws a token from each row of `[rows, vocabulary]`, as the engine does.
 
     A row's noise depends on its seed, its prompt and the length of its output so far, and not on its place in the
-    batch. So rows that agree in all three get the same noise.
+    batch. So rows that agree in all three get the same noise, and only greedy rows can do without `output_token_ids`.
     """
     if len(logits.shape) != 2:
         raise ValueError(f"the logits must be [rows, vocabulary], not {list(logits.shape)}")
@@ -102,6 +102,11 @@ def sample(
     if not len(prompts) == len(outputs) == count:
         raise ValueError(f"there must be token ids for each of the {count} rows")
     rows = list(zip(for_each(sampling_params, count), prompts, outputs, strict=True))
+    if output_token_ids is None and any(params.temperature != 0 for params, _, _ in rows):
+        raise ValueError(
+            "sample needs each row's output so far, or every step would draw the same noise: "
+            "pass output_token_ids, with an empty list for each row at the first step"
+        )
     logits = logits.detach() if getattr(logits, "requires_grad", False) else logits
     return _kernels(logits).sample(logits, rows)
 

@@ -1,5 +1,7 @@
 """Inputs and comparisons that the tests share."""
 
+import contextlib
+
 import torch
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -33,3 +35,13 @@ def left_padding(pads, queries, keys):
     """The causal mask of the last `queries` positions, for items with this much padding."""
     key, position = torch.arange(keys), torch.arange(keys - queries, keys)[:, None]
     return (key <= position) & (key >= torch.tensor(pads)[:, None, None, None])
+
+
+@contextlib.contextmanager
+def threads(count):
+    usual = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)

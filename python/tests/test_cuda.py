@@ -67,7 +67,8 @@ def test_attention_gives_the_cpus_bits(queries, keys, dtype, numerics):
 
 def test_the_sampler_gives_the_cpus_tokens():
     logits, params = randn(5, 301, dtype=torch.bfloat16), [SamplingParams(seed=seed, top_p=0.9) for seed in range(5)]
-    assert kernels.sample(StreamArray(logits), params) == kernels.sample(logits, params)
+    first = {"output_token_ids": [[]] * 5}
+    assert kernels.sample(StreamArray(logits), params, **first) == kernels.sample(logits, params, **first)
 
 
 def test_work_is_queued_on_the_callers_stream_and_not_waited_for():

@@ -137,6 +137,9 @@ MASKS = {
     "right padding": CAUSAL & (torch.arange(70) < torch.tensor([70, 9])[:, None, None, None]),
     "both ways": (torch.arange(70) >= torch.tensor([3, 70])[:, None, None, None]),
     "window": left_padding([0, 5], 70, 70).triu(-19),
+    "window with right padding": CAUSAL.triu(-19) & (torch.arange(70) < torch.tensor([70, 41])[:, None, None, None]),
+    "backwards": CAUSAL.T,
+    "window both ways": torch.ones(70, 70, dtype=torch.bool).triu(-9).tril(9),
     "documents": CAUSAL & torch.block_diag(torch.ones(33, 33), torch.ones(1, 1), torch.ones(36, 36)).bool(),
 }
 
@@ -187,11 +190,12 @@ def test_a_profile_of_tensor_cores_has_bits_of_its_own(numerics, other):
 def test_the_sampler_follows_its_parameters_and_not_the_batch():
     logits = np.log(np.tile(np.array([0.5, 0.3, 0.2], np.float32), (2000, 1)))
     params = [SamplingParams(seed=seed, top_k=2) for seed in range(2000)]
-    tokens = kernels.sample(logits, params)
+    first = [[]] * 2000
+    tokens = kernels.sample(logits, params, output_token_ids=first)
     assert set(tokens) == {0, 1} and abs(np.mean(tokens) - 0.375) < 0.04
-    assert kernels.sample(logits[:50], params[49::-1]) == tokens[49::-1]
+    assert kernels.sample(logits[:50], params[49::-1], output_token_ids=first[:50]) == tokens[49::-1]
     assert kernels.sample(logits, params, output_token_ids=[[0]] * 2000) != tokens
-    assert kernels.sample(logits, params, prompt_token_ids=[[0]] * 2000) != tokens
+    assert kernels.sample(logits, params, prompt_token_ids=[[0]] * 2000, output_token_ids=first) != tokens
     greedy = SamplingParams(temperature=0, presence_penalty=2)
     assert kernels.sample(torch.tensor(logits[:2]).bfloat16(), greedy, output_token_ids=[[], [0]]) == [0, 1]
 
@@ -225,10 +229,10 @@ X, HEADS = torch.ones(2, 3), torch.ones(1, 2, 3, 4)
         (lambda: kernels.attention(*[HEADS] * 3, torch.ones(4)), ValueError, "doesn't fit"),
         (lambda: kernels.attention(*[HEADS] * 3, torch.ones(3)), ValueError, "bias"),
         (lambda: kernels.attention(*[HEADS] * 3, torch.tensor([True, False, True])), ValueError, "unbroken"),
-        (lambda: kernels.attention(*[HEADS] * 3, CAUSAL[:3, :3].T), ValueError, "sliding window"),
         (lambda: kernels.attention(*[HEADS] * 3, CAUSAL[:2, None, :3]), ValueError, "every head"),
-        (lambda: kernels.sample(X, SamplingParams()), ValueError, "seed"),
-        (lambda: kernels.sample(X * torch.nan, SamplingParams(seed=0)), ValueError, "row 0"),
+        (lambda: kernels.sample(X, SamplingParams(), output_token_ids=[[], []]), ValueError, "seed"),
+        (lambda: kernels.sample(X, SamplingParams(seed=0)), ValueError, "same noise"),
+        (lambda: kernels.sample(X * torch.nan, SamplingParams(temperature=0)), ValueError, "row 0"),
         (lambda: kernels.sample(X[0], SamplingParams(seed=0)), ValueError, "vocabulary"),
     ],
 )

@@ -3,8 +3,10 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, BatchEncoding
 
-from samebits.testing import Difference, NotBatchInvariant, assert_batch_invariant
+from samebits.testing import Difference, NotBatchInvariant, assert_batch_invariant, assert_model_invariant
+from samebits.torch import batch_invariant
 
 
 def difference(*args, **options):
@@ -56,3 +58,54 @@ def test_noise_and_a_reused_result_buffer_are_caught():
 def test_a_check_that_could_show_nothing_is_refused(function, inputs, options):
     with pytest.raises(ValueError):
         assert_batch_invariant(function, *inputs, **options)
+
+
+BATCH = BatchEncoding(
+    {"input_ids": [[0, 5, 6, 7], [8, 9, 10, 11]], "attention_mask": [[0, 1, 1, 1], [1] * 4]}, tensor_type="pt"
+)
+# When each flaw strikes, from the model's arguments.
+FLAWS = {
+    "batch size": lambda input_ids, **_: len(input_ids) == 8,
+    "left padding": lambda attention_mask, **_: attention_mask.shape[1] > 512 and not attention_mask[:, 0].all(),
+    "right padding": lambda attention_mask, **_: attention_mask.shape[1] > 512 and not attention_mask[:, -1].all(),
+    "decode": lambda input_ids, attention_mask, **_: input_ids.shape[1] == 1 and attention_mask.shape[1] > 512,
+}
+
+
+@pytest.fixture
+def llama(tiny_llama):
+    return AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("check", FLAWS)
+def test_a_flaw_in_a_model_is_found_and_named(llama, check):
+    def flaw(_, args, arguments, output):
+        if FLAWS[check](**arguments):
+            output.logits.view(torch.int32)[:, :, 4] += 1
+
+    llama.register_forward_hook(flaw, with_kwargs=True)
+    with batch_invariant(), pytest.raises(NotBatchInvariant, match=check) as caught:
+        assert_model_invariant(llama, BATCH)
+    found = caught.value.difference
+    assert (found.check, found.element[1], found.ulps, found.tokens) == (
+        check,
+        4,
+        1,
+        3 if check == "batch size" else 520,
+    )
+
+
+def test_a_model_passes_with_a_tokenizers_batch_only_in_the_block(llama):
+    with batch_invariant():
+        assert_batch_invariant(llama, BATCH, batch_sizes=[3])
+        assert assert_model_invariant(llama, BATCH)[-1] == "decode against prefill, up to 520 tokens"
+    with pytest.raises(NotBatchInvariant):
+        assert_model_invariant(llama, BATCH)
+
+
+def test_a_check_of_a_model_that_could_mislead_is_refused(llama):
+    for batch, words in [({}, "input_ids"), ({"input_ids": []}, "one row"), ({**BATCH, "labels": [1]}, "labels")]:
+        with pytest.raises(ValueError, match=words):
+            assert_model_invariant(llama, batch)
+    with pytest.raises(ValueError, match="eval"):
+        assert_model_invariant(llama.train(), BATCH)

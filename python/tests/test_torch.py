@@ -1,4 +1,3 @@
-import contextlib
 import io
 import runpy
 from pathlib import Path
@@ -6,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from arrays import DTYPES, assert_near, left_padding, randn, same_bits
+from arrays import DTYPES, assert_near, left_padding, randn, same_bits, threads
 
 from samebits import kernels
 from samebits.testing import NotBatchInvariant, assert_batch_invariant
@@ -78,6 +77,9 @@ OTHER_FORMS = {
     "three axes": lambda a, b, c: sdpa(*[a.view(6, 30, 10)] * 3, left_padding(range(6), 30, 30)[:, 0]),
     "five axes": lambda a, b, c: sdpa(a.view(2, 3, 2, 15, 10), *[b.view(1, 3, 1, 60, 10)] * 2, enable_gqa=True),
     "padding": lambda a, b, c: sdpa(heads(a), heads(b), heads(b), left_padding([11], 90, 90), scale=0.2),
+    "bias": lambda a, b, c: sdpa(heads(a), heads(b), heads(b), a[:2, None, :90] * torch.arange(90)[:, None] / 90),
+    "gaps": lambda a, b, c: sdpa(heads(a), heads(b), heads(b), randn(2, 90, 90) > 0.5),
+    "narrow values": lambda a, b, c: sdpa(heads(a), heads(b), heads(b)[..., :3], is_causal=True),
     "activations": lambda a, b, c: F.silu(a.T) + F.gelu(b) * 2**b + F.silu(b.clone(), inplace=True) ** 3,
 }
 
@@ -154,15 +156,15 @@ def test_integers_are_left_to_pytorch():
     [
         (lambda: X.double() @ X.double(), "float64"),
         (lambda: F.linear(X.double(), X.double()), "float64"),
-        (lambda: X.cfloat().sum(), "complex64"),
-        (lambda: X.double().softmax(0), "float64"),
+        (lambda: X.cfloat() @ X.cfloat(), "complex64"),
+        (lambda: F.conv1d(X.double(), X.double()[..., None]), r'float64.*allow=\["convolution"\]'),
+        (lambda: torch.linalg.matrix_exp(X), r'allow=\["linalg_matrix_exp"\]'),
+        (lambda: batch_invariant(allow=["convolutoin"]).__enter__(), "did you mean 'convolution'"),
         (lambda: F.layer_norm(X.double(), [2]), "float64"),
         (lambda: torch.mm(X.to_sparse(), X), "Sparse"),
         (lambda: X.to_sparse().sum(), "Sparse"),
         (lambda: F.linear(X, X.to_sparse()), "Sparse"),
         (lambda: torch.mm(X[None], X), "can't multiply"),
-        (lambda: sdpa(X, X, X, dropout_p=0.1), "dropout"),
-        (lambda: sdpa(X, X, X, attn_mask=X), "bias"),
         (lambda: batch_invariant("hopper").__enter__(), "already"),
     ],
 )
@@ -196,16 +198,6 @@ NEVER_DIFFER = {
 }
 
 
-@contextlib.contextmanager
-def threads(count):
-    usual = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(usual)
-
-
 def is_the_same_in_any_place(op, dtype):
     """Pieces of 7 elements are all tail; the long runs end in a tail in each thread's share."""
     values = randn(448, dtype=dtype) * 3
@@ -234,6 +226,147 @@ def test_the_number_of_threads_changes_no_bit():
     for count in [1, 3]:
         with batch_invariant(), threads(count):
             assert (torch.mm(a, b).numpy() == kernels.matmul(a.numpy(), b.numpy())).all()
+
+
+def test_an_allowed_op_runs_until_its_own_block_ends():
+    image, weight = randn(2, 3, 9).double().requires_grad_(), randn(4, 3, 3).double()
+    with batch_invariant():
+        with batch_invariant(allow=["convolution", "linalg_matrix_exp"]):
+            result = F.conv1d(image, weight)
+            result.sum().backward()
+            assert torch.linalg.matrix_exp(X * 0).trace() == 2
+        with pytest.raises(NotImplementedError):
+            F.conv1d(image, weight)
+    torch.testing.assert_close(result, F.conv1d(image, weight))
+
+
+def test_leaving_puts_pytorchs_settings_back():
+    def settings():
+        deterministic = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.utils.deterministic.fill_uninitialized_memory,
+        )
+        return *deterministic, torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
+
+    before = settings()
+    with pytest.raises(KeyError), batch_invariant():
+        assert settings() != before
+        raise KeyError
+    assert settings() == before
+
+
+def test_float64_and_complex_statistics_work_and_are_invariant():
+    rewards = randn(5, 3001).double() / 3
+
+    def statistics(x):
+        return x.mean(1), x.std(1), x.softmax(1), x.norm(dim=1), x.cumsum(1), (x * (1 + 2j)).sum(1), x[:, :50].prod(1)
+
+    with batch_invariant():
+        assert_batch_invariant(statistics, rewards, batch_sizes=[2, 5, 23])
+        ours = statistics(rewards)
+    torch.testing.assert_close(ours, statistics(rewards), rtol=1e-12, atol=1e-12)
+
+
+def test_a_lazily_negated_tensor_keeps_its_sign():
+    negated = torch.complex(randn(1, 2, 5, 5), randn(1, 2, 5, 5, seed=1)).conj().imag
+    ops = [F.linear, torch.matmul, lambda x, w: sdpa(x, x, x), lambda x, w: x.sum(-1), lambda x, w: F.silu(x)]
+    with batch_invariant():
+        for op in ops:
+            assert same_bits(op(negated, randn(5, 5)), op(negated.resolve_neg(), randn(5, 5)))
+
+
+def test_a_half_is_scaled_alike_by_one_integer_and_by_a_column_of_them():
+    x, counts = randn(3, 50, dtype=torch.bfloat16), torch.tensor([[257], [259], [1001]])
+    with batch_invariant():
+        assert_batch_invariant(lambda x, counts: (x * counts, x / counts), x, counts, batch_sizes=[3])
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64, torch.uint8, torch.int64, torch.bool, torch.cfloat])
+def test_arithmetic_with_numbers_is_pytorchs(dtype):
+    def results():
+        ops = [torch.add, torch.mul, torch.div, lambda x, number: number * x, lambda x, number: torch.add(number, x)]
+        tensors = [(randn(128).abs() * 9).to(dtype), torch.tensor(3).to(dtype)]
+        return [op(x, number) for op in ops for x in tensors for number in (True, 300, 0.1, 0.0, -0.0)]
+
+    with batch_invariant():
+        ours = results()
+    tolerance = 1e-6 if dtype.is_complex else 0
+    torch.testing.assert_close(ours, results(), rtol=tolerance, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype, numerics", [(torch.float32, "portable"), (torch.bfloat16, "hopper")])
+def test_under_a_window_a_query_alone_gets_its_bits_in_the_prefill(dtype, numerics):
+    q, k, v = (randn(1, 2, 600, 16, dtype=dtype, seed=seed) for seed in range(3))
+    window = left_padding([0], 600, 600).triu(-127)
+    with batch_invariant(numerics):
+        prefill = sdpa(q, k, v, window)
+        for end in [200, 513, 600]:
+            query, last = q[:, :, end - 1 : end], prefill[:, :, end - 1 : end]
+            assert same_bits(sdpa(query, k, v, window[:, :, end - 1 : end]), last)
+            assert same_bits(sdpa(query, k[:, :, end - 128 : end], v[:, :, end - 128 : end]), last)
+
+
+def eager(q, k, v, mask):
+    """With a sink, as in gpt-oss."""
+    scores = q @ k.mT + mask
+    return F.pad(scores, (0, 1), value=0.5).softmax(-1)[..., :-1] @ v
+
+
+@pytest.mark.parametrize("attend", [sdpa, eager])
+@pytest.mark.parametrize("window, slope", [(2000, 0), (40, 0), (2000, 0.01)], ids=["causal", "window", "bias"])
+def test_padding_on_either_side_or_in_the_middle_changes_no_bit_of_attention(attend, window, slope):
+    q, k, v = (randn(1, 2, 300, 8, seed=seed) for seed in range(3))
+
+    def run(is_token):
+        positions = is_token.cumsum(1)[:, None] - 1
+        distance = positions[..., None] - positions[..., None, :]
+        shown = is_token[:, None, None] & (distance >= 0) & (distance < window)
+        inputs = (x[0][:, positions[:, 0]].transpose(0, 1) for x in (q, k, v))
+        result = attend(*inputs, torch.where(shown, -slope * distance, torch.finfo().min))
+        return [row[:, tokens] for row, tokens in zip(result, is_token, strict=True)]
+
+    is_token = torch.ones(3, 333, dtype=torch.bool)
+    is_token[0, :33] = is_token[1, -33:] = is_token[2, 290:323] = False
+    with batch_invariant():
+        (alone,) = run(torch.ones(1, 300, dtype=torch.bool))
+        # A written-out product can't skip a gap.
+        for padded in run(is_token[: 2 if attend is eager else 3]):
+            assert same_bits(padded, alone)
+
+
+def test_derivatives_of_attention_are_right_by_every_route():
+    x = randn(1, 2, 6, 4)
+
+    def loss(x):
+        return sdpa(x, x * 2, x, is_causal=True).pow(3).sum()
+
+    def derivatives():
+        leaf = x.clone().requires_grad_()
+        (first,) = torch.autograd.grad(loss(leaf), leaf, create_graph=True)
+        second = torch.autograd.grad(first.pow(2).sum(), leaf)
+        return first, second, torch.func.grad(loss)(x), torch.func.jvp(loss, (x,), (x,))
+
+    with batch_invariant():
+        ours = derivatives()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        torch.testing.assert_close(ours, derivatives(), rtol=1e-3, atol=1e-4)
+
+
+def test_compiled_code_runs_as_it_is_written():
+    def layer(x):
+        return sdpa(x, x, x).sum(-1)
+
+    x, graphs = randn(2, 2, 5, 300), []
+    compiled = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    with batch_invariant():
+        assert same_bits(compiled(x), layer(x)) and not graphs
+
+
+def test_a_profile_of_tensor_cores_takes_bfloat16_products_and_leaves_the_rest_portable():
+    a, b = randn(64, 2000), randn(2000, 256)
+    with batch_invariant("hopper"):
+        assert same_bits(a.bfloat16() @ b.bfloat16(), kernels.matmul(a.bfloat16(), b.bfloat16(), numerics="hopper"))
+        assert same_bits(a @ b, kernels.matmul(a, b))
 
 
 def test_gpu_checks_stage_runs_on_the_cpu(monkeypatch, capsys):

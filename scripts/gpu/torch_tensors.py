@@ -30,7 +30,9 @@ OPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "log_softmax": lambda x, w: x[:, 1:].log_softmax(-1),
     "layer_norm": lambda x, w: functional.layer_norm(x, x.shape[1:], w[0], w[1]),
     "attention": attend,
-    "sampler": lambda x, w: torch.tensor(kernels.sample(x, SamplingParams(seed=1, top_p=0.9))),
+    "sampler": lambda x, w: torch.tensor(
+        kernels.sample(x, SamplingParams(seed=1, top_p=0.9), output_token_ids=[[]] * len(x))
+    ),
 }
 
 

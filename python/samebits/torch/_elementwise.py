@@ -1,66 +1,124 @@
-"""Element-wise ops whose CPU kernels round differently in their vector loop and in its scalar tail.
+"""Element-wise ops whose CPU kernels may round differently in their vector loop and in its scalar tail.
 
-An element lands in a tail at the end of a tensor or of a thread's share, and so by its place in the batch. These ops run
-PyTorch's own kernel on a dense tensor that is padded until no share has a tail. A GPU has one code for every element.
+An element lands in a tail at the end of a row, a tensor or a thread's share, and so by its place in the batch. These ops
+run PyTorch's own kernel on dense tensors that are padded until no share has a tail. A GPU has one code for every element.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._dispatch import Kernel, Registration, in_place, stock, with_out
-
-UNARY = ["cosh", "elu", "exp2", "gelu", "mish", "rsqrt", "sigmoid", "silu", "sinh", "softplus"]
+from ._dispatch import Kernel, is_exact, write
 
 # A multiple of the elements in one round of any vector loop.
 VECTOR = 128
 # PyTorch gives a thread at least GRAIN elements. GELU alone uses all the threads, from half of that on.
 GRAIN = 32768
 
+_TYPES = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_HALVES = (torch.bfloat16, torch.float16)
+# Complex products take several roundings. Integers are rounded to a half first, unless there is just one of them.
+UNEVEN_FACTORS = {
+    (a, b) for a in _TYPES for b in _TYPES if a.is_complex or b.is_complex or (a in _HALVES and is_exact(b))
+}
+# For ops that every model calls, the arguments with which both codes round exactly alike.
+ALIKE: dict[str, Callable[..., bool]] = {
+    "abs": lambda x: not x.is_complex(),
+    "rsqrt": lambda x: x.dtype is torch.float32,
+    "pow": lambda x, power: not isinstance(power, Tensor) and power == 2 and not x.is_complex(),
+}
+
 
 def padded_size(size: int) -> int:
     """A size at least as large that splits into whole vectors however the threads share it."""
+    if size <= GRAIN // 2:
+        return size + -size % VECTOR
     threads = torch.get_num_threads()
-    while True:
-        shares = 1 if size <= GRAIN // 2 else math.lcm(threads, min(threads, -(-size // GRAIN)))
-        if size % (VECTOR * shares) == 0:
-            return size
-        size += -size % (VECTOR * shares)
+    while size % (unit := VECTOR * math.lcm(threads, min(threads, -(-size // GRAIN)))):
+        size += -size % unit
+    return size
 
 
-def without_tails(kernel: Kernel) -> Kernel:
-    def run(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        size = x.numel()
+@functools.lru_cache(256)
+def _constant(number: complex, dtype: torch.dtype) -> Tensor:
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+
+def operand(number: complex, other: Tensor) -> Tensor:
+    """A tensor that acts on `other` as the number does, if `other` has axes. A stock kernel takes only tensors."""
+    if other.dtype is torch.float32 and not isinstance(number, complex):
+        dtype = torch.float32
+    elif (dtype := torch.result_type(other, number)) is other.dtype and dtype is not torch.bool:
+        # The kernel decides how to round the number, so it gets every bit.
+        dtype = torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else torch.int64
+    # The cache would take -0.0 for 0.0.
+    return _constant(number, dtype) if number else _constant.__wrapped__(number, dtype)
+
+
+def without_tails(kernel: Kernel, schema: torch.FunctionSchema) -> Kernel:
+    places = [place for place, x in enumerate(schema.arguments) if not x.is_out and str(x.type) == "Tensor"]
+    out_name = next((x.name for x in schema.arguments if x.is_out), None)
+    is_in_place = schema.name.endswith("_")
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        args = list(arguments)
+        given = [place for place in places if isinstance(args[place], Tensor)]
+        if not given:
+            args[0], given = torch.tensor(args[0], device="cpu"), [0]
+        for place in places:
+            if place not in given:
+                args[place] = operand(args[place], args[given[0]])
+        # Scalars stay as they are beside tensors with axes, since they have less say in the result's type.
+        spread = [place for place in given if args[place].dim()] or given
+        operands = [args[place] for place in spread]
+        first = operands[0] if len(operands) == 1 else torch.broadcast_tensors(*operands)[0]
+        shape, size = first.shape, first.numel()
         padded = padded_size(size)
-        if padded == size:
-            return kernel(x.contiguous(), *args, **kwargs)
-        dense = x.new_ones(padded).resize_(x.shape).copy_(x).resize_(padded)
-        return kernel(dense, *args, **kwargs).resize_(x.shape)
+        is_dense = all(x.shape == shape and x.is_contiguous() for x in operands)
+        if size == 0 or (padded == size and is_dense and out_name is None):
+            return kernel(*args, **options)
+
+        # As in PyTorch, the result's axes lie in the order of the first operand's.
+        like = next((x for x in operands if x.shape == shape), first)
+        strides = like.stride() if like.is_contiguous() else torch.empty_like(like, device="meta").stride()
+        for place in spread:
+            args[place] = args[place].new_ones(padded)
+            args[place].as_strided(shape, strides).copy_(operands[spread.index(place)])
+        out = options.get(out_name or "")
+        if out_name and out is not None:
+            options[out_name] = out.new_empty(0)
+        if is_in_place and 0 not in spread:
+            raise RuntimeError(f"a scalar can't hold a result of shape {list(shape)}")
+        result = kernel(*args, **options).as_strided_(shape, strides)
+        return arguments[0].copy_(result) if is_in_place else result if out is None else write(out, result)
 
     return run
 
 
-def registrations() -> Iterator[Registration]:
-    kernels = {name: without_tails(stock(name, "CPU")) for name in UNARY}
-    stock_rsqrt, padded_rsqrt = stock("rsqrt", "CPU"), kernels["rsqrt"]
-    stock_power, stock_exponential = stock("pow.Tensor_Scalar", "CPU"), stock("pow.Scalar", "CPU")
-    padded_power, exponential = without_tails(stock_power), without_tails(lambda x, base: stock_exponential(base, x))
+def arithmetic(kernel: Kernel, padded: Kernel, uneven: set[tuple[torch.dtype, torch.dtype]]) -> Kernel:
+    """A sum, product or quotient is one rounding in either code, unless it has an option such as `alpha`."""
 
-    # Every RMSNorm has these two cases, in which both codes round exactly alike.
-    def rsqrt(x: Tensor) -> Any:
-        return stock_rsqrt(x) if x.dtype == torch.float32 else padded_rsqrt(x)
+    def run(a: Any, b: Any, **options: Any) -> Any:
+        if isinstance(a, Tensor) and (not options or options.keys() == {"out"}):
+            if isinstance(b, Tensor):
+                if (a.dtype, b.dtype) not in uneven:
+                    return kernel(a, b, **options)
+            elif a.dim() and not isinstance(b, complex) and not a.is_complex():
+                return kernel(a, operand(b, a), **options)
+        return padded(a, b, **options)
 
-    def power(x: Tensor, exponent: Any) -> Any:
-        return stock_power(x, exponent) if exponent == 2 else padded_power(x, exponent)
+    return run
 
-    for name, kernel in {**kernels, "rsqrt": rsqrt}.items():
-        yield name, "CPU", kernel
-        yield f"{name}.out", "CPU", with_out(kernel)
-        if name != "softplus":
-            yield f"{name}_", "CPU", in_place(kernel)
-    yield "pow.Tensor_Scalar", "CPU", power
-    yield "pow_.Scalar", "CPU", in_place(power)
-    yield "pow.Scalar", "CPU", lambda base, x: exponential(x, base)
+
+def invariant(name: str, kernel: Kernel, schema: torch.FunctionSchema) -> Kernel:
+    """One overload of the op `name`, on PyTorch's kernel for it."""
+    padded = without_tails(kernel, schema)
+    if name in ("add", "sub", "mul", "div"):
+        return arithmetic(kernel, padded, UNEVEN_FACTORS if name in ("mul", "div") else set())
+    if (is_alike := ALIKE.get(name)) is None:
+        return padded
+    return lambda *args, **options: (kernel if is_alike(*args) else padded)(*args, **options)

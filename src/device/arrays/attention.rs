@@ -3,7 +3,7 @@
 use std::borrow::BorrowMut;
 use std::ops::Range;
 
-use super::mask::{Paging, visible};
+use super::mask::{Paging, Seen, queries_at_once, visible};
 use super::{Array, Axis, KEPT_ELEMENTS, Kernels, Role, require, require_floats, require_result, rows_at_once};
 use crate::ops::strided::KeysAndValues;
 use crate::ops::{Attention, CacheShape, Format, KvCache, KvShape, KvSource};
@@ -23,7 +23,8 @@ pub struct DenseAttention<'a> {
     pub value: &'a Array<'a>,
     /// True, or 0 among floats, where a query sees a key. It broadcasts to `[batch, heads, queries, keys]`.
     ///
-    /// Each query must see one run of keys, the same in every head. One that sees none gives zeros.
+    /// Each query must see one run of keys, the same in every head, and its positions count from the first of
+    /// them. One that sees none gives zeros.
     pub mask: Option<&'a Array<'a>>,
     /// Whether query i also sees no key after key i.
     pub causal: bool,
@@ -75,16 +76,12 @@ impl<D: BorrowMut<Device>> Kernels<D> {
             queries.is_multiple_of(*fold) && visible.chunks(*fold).all(|run| run.iter().all(|keys| *keys == run[0]))
         };
         let fold = (2..=queries.min(FOLDED_QUERIES / (heads / kv_heads))).rev().find(folds).unwrap_or(1);
-        let paging = Paging::new(&visible.into_iter().step_by(fold).collect::<Vec<_>>(), queries / fold)?;
+        let seen = |(index, keys)| Seen { item: index / queries, keys };
+        let seen: Vec<Seen> = visible.into_iter().enumerate().step_by(fold).map(seen).collect();
 
         let rows = |array: &Array| array.broadcast(&kv_shape).expect("the shapes fit").rows_of(1);
         let cached = KeysAndValues { keys: rows(call.key)?, values: rows(call.value)?, length: keys };
-        let operand = call.query.dtype.storage().operand();
-        let mut cache = self.cache(KvShape { kv_heads, head_dim, operand }, paging.pages.len())?;
-        self.device().store_pages(&cached, &paging.pages, &mut cache)?;
-        let mut batch = std::mem::take(&mut self.batch);
-        self.device().set_query_batch(&mut batch, paging.sequences)?;
-
+        let layer = KvShape { kv_heads, head_dim, operand: call.query.dtype.storage().operand() };
         let folded = |array: &Array| {
             let [items, heads, Axis { stride, .. }, elements] = array.axes[..] else {
                 unreachable!("it has four axes")
@@ -92,13 +89,20 @@ impl<D: BorrowMut<Device>> Kernels<D> {
             let rows = Axis { size: queries / fold, stride: stride * fold as isize };
             array.matrix(&[items, rows], &[heads, Axis { size: fold, stride }, elements])
         };
-        let (heads, window) = (heads * fold, Some(paging.window));
-        let attention = Attention { window, source: KvSource::Cache, ..Attention::new(&batch, 0, heads, scale) };
-        self.map((&folded(call.query)?, Format::Plain), &folded(out)?, |kernels, queries, out| {
-            kernels.device().attend(queries, attention, &mut cache, out)
-        })?;
-        self.batch = batch;
-        self.cache = Some(cache).filter(|cache| cache.shape.pages * cache.shape.page_bytes() <= 16 * KEPT_ELEMENTS);
+        let (query, out, at_once) = (folded(call.query)?, folded(out)?, queries_at_once(&seen));
+        for (seen, (query, out)) in seen.chunks(at_once).zip(query.slices(at_once).zip(out.slices(at_once))) {
+            let paging = Paging::new(seen);
+            let mut cache = self.cache(layer, paging.pages.len())?;
+            self.device().store_pages(&cached, &paging.pages, &mut cache)?;
+            let mut batch = std::mem::take(&mut self.batch);
+            self.device().set_query_batch(&mut batch, paging.sequences)?;
+            let attention = Attention { source: KvSource::Cache, ..Attention::new(&batch, 0, heads * fold, scale) };
+            self.map((&query, Format::Plain), &out, |kernels, queries, out| {
+                kernels.device().attend(queries, attention, &mut cache, out)
+            })?;
+            (self.batch, self.cache) = (batch, Some(cache));
+        }
+        self.cache.take_if(|cache| cache.shape.pages * cache.shape.page_bytes() > 16 * KEPT_ELEMENTS);
         Ok(())
     }
 

@@ -1,8 +1,9 @@
 //! From an attention mask to the pages and sequences that the kernels take.
 //!
-//! The order of attention's sums follows the keys' positions. So positions count from the first key that an item's
-//! queries see, and padding before it changes no bit.
+//! The order of attention's sums follows the keys' positions. So positions count from each query's first visible key.
+//! Then neither padding nor the keys that have left a window change a bit, whether or not the caller has dropped them.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use super::{Dtype, require};
@@ -12,6 +13,9 @@ use crate::ops::{PAGE, Sequence};
 
 /// An added value up to this hides a key. It is -10,000, the mildest in common use, as bf16 rounds it.
 const HIDING: f32 = -9984.0;
+
+/// The queries that run at once under a sliding window. Their keys are cached in [`PAGE`] alignments, so this bounds memory.
+const SLIDING_QUERIES: usize = 512;
 
 /// The keys that one row of a mask shows.
 pub(super) fn visible(row: &[f32], dtype: Dtype) -> Result<Range<usize>> {
@@ -27,37 +31,45 @@ pub(super) fn visible(row: &[f32], dtype: Dtype) -> Result<Range<usize>> {
     Ok(keys)
 }
 
+/// The keys that one query sees, `0..0` for none.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Seen {
+    /// The item of the batch.
+    pub item: usize,
+    pub keys: Range<usize>,
+}
+
+/// How many of the queries should share one [`Paging`].
+pub(super) fn queries_at_once(queries: &[Seen]) -> usize {
+    let slides = |earlier: &Seen, later: &Seen| {
+        let overlaps = earlier.keys.start < later.keys.end && later.keys.start < earlier.keys.end;
+        earlier.item == later.item && earlier.keys.start != later.keys.start && overlaps
+    };
+    if queries.windows(2).any(|pair| slides(&pair[0], &pair[1])) { SLIDING_QUERIES } else { queries.len() }
+}
+
 /// How the queries, in order, meet a cache.
-#[derive(Debug, Default, PartialEq)]
 pub(super) struct Paging {
     /// The first page is zeros, for the queries that see nothing.
     pub pages: Vec<PageSource>,
     pub sequences: Vec<Sequence>,
-    /// The most keys that a query sees.
-    pub window: usize,
+    /// The number of the page that starts at an item's key.
+    numbers: HashMap<(usize, usize), u32>,
 }
 
 impl Paging {
-    /// `visible` has the keys of each query, `0..0` for none, and each item has `queries` of them.
-    pub fn new(visible: &[Range<usize>], queries: usize) -> Result<Self> {
-        let window = visible.iter().map(Range::len).max().unwrap_or(0).max(1);
-        let mut paging = Self { pages: vec![PageSource::default()], sequences: Vec::new(), window };
-        for (item, mut rest) in visible.chunks(queries).enumerate() {
-            while let [first, ..] = rest {
-                // A document is a run of queries whose keys overlap.
-                let (mut keys, mut count) = (first.clone(), 1);
-                for next in &rest[1..] {
-                    let joins = if next.is_empty() { keys.is_empty() } else { next.start < keys.end };
-                    if !joins {
-                        break;
-                    }
-                    (keys.end, count) = (keys.end.max(next.end), count + 1);
-                }
-                let document = rest.split_off(..count).expect("they were counted");
-                if keys.is_empty() { paging.add_blind(count) } else { paging.add_document(item, keys, document)? }
-            }
+    pub fn new(queries: &[Seen]) -> Self {
+        let mut paging = Self { pages: vec![PageSource::default()], sequences: Vec::new(), numbers: HashMap::new() };
+        let continues = |earlier: &Seen, later: &Seen| {
+            let Range { start, end } = earlier.keys;
+            let next = if start == end { 0..0 } else { start..end + 1 };
+            earlier.item == later.item && later.keys == next
+        };
+        for run in queries.chunk_by(continues) {
+            let last = &run[run.len() - 1];
+            if last.keys.is_empty() { paging.add_blind(run.len()) } else { paging.add_causal(last, run.len()) }
         }
-        Ok(paging)
+        paging
     }
 
     fn add_blind(&mut self, queries: usize) {
@@ -65,19 +77,18 @@ impl Paging {
         self.sequences.extend((0..queries).step_by(PAGE).map(of_page));
     }
 
-    fn add_document(&mut self, item: usize, keys: Range<usize>, queries: &[Range<usize>]) -> Result<()> {
-        let fits = |seen: &Range<usize>| seen.start == keys.start.max(seen.end.saturating_sub(self.window));
-        require("attention", queries.iter().all(fits), || {
-            "the mask must show overlapping runs of keys from one first key, or through one sliding window".into()
-        })?;
-        let first_page = self.pages.len() as u32;
-        let source = |first| PageSource { item, first, positions: PAGE.min(keys.end - first) };
-        self.pages.extend(keys.clone().step_by(PAGE).map(source));
-        for run in queries.chunk_by(|earlier, later| later.end == earlier.end + 1) {
-            let (start, rows) = (run[0].end - 1 - keys.start, run.len());
-            let pages = (first_page..).take((start + rows).div_ceil(PAGE)).collect();
-            self.sequences.push(Sequence { start, rows, pages });
-        }
-        Ok(())
+    /// Adds `rows` queries, each of which sees one key more than the one before. The last sees `keys`.
+    fn add_causal(&mut self, Seen { item, keys }: &Seen, rows: usize) {
+        let page = |first: usize| {
+            let number = *self.numbers.entry((*item, first)).or_insert_with(|| {
+                self.pages.push(PageSource { item: *item, first, positions: 0 });
+                self.pages.len() as u32 - 1
+            });
+            let positions = &mut self.pages[number as usize].positions;
+            *positions = PAGE.min(keys.end - first).max(*positions);
+            number
+        };
+        let pages = keys.clone().step_by(PAGE).map(page).collect();
+        self.sequences.push(Sequence { start: keys.len() - rows, rows, pages });
     }
 }

@@ -1,0 +1,148 @@
+"""Convolutions of any rank, as products of the weights with the input's patches."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._dispatch import FLOATS, Kernel, has_channels_last, is_exact, laid_out_like, widened
+from ._products import wide_product
+
+# The elements of the patches that are copied out at once.
+PIECE = 1 << 22
+
+
+class Convolution:
+    """A convolution from `x` to `y`, each `[batch, channels, *positions]`. A transposed one runs it backwards."""
+
+    def __init__(self, weight: Tensor, groups: int, *steps: Sequence[int]) -> None:
+        if weight.dtype not in FLOATS:
+            raise NotImplementedError(f"samebits computes on float32, float16 and bfloat16, not {weight.dtype}")
+        self.weight, self.groups, self.taps = weight, groups, weight.shape[2:]
+        self.rank = len(self.taps)
+        self.stride, self.padding, self.dilation, self.extra = (
+            list(step) * (self.rank if len(step) == 1 else 1) for step in steps
+        )
+        self.reach = [(taps - 1) * gap + 1 for taps, gap in zip(self.taps, self.dilation, strict=True)]
+        self.matrices = weight.reshape(groups, len(weight) // groups, -1)
+
+    def padded(self, x: Tensor) -> Tensor:
+        return F.pad(x, [size for size in self.padding[::-1] for _ in range(2)]) if any(self.padding) else x
+
+    def patches(self, padded: Tensor, positions: Sequence[int] | None = None) -> Tensor:
+        """A view as `[batch, channels, *the positions of y, *taps]`."""
+        for axis, (reach, stride, gap) in enumerate(zip(self.reach, self.stride, self.dilation, strict=True)):
+            padded = padded.unfold(2 + axis, reach, stride)[..., ::gap]
+        return padded if positions is None else padded[:, :, *map(slice, positions)]
+
+    def pieces(self, patches: Tensor) -> Iterator[tuple[slice, ...]]:
+        """Whole items if they fit, or else runs of an item's first axis. No cut within an item depends on the batch."""
+        batch, _, height = patches.shape[:3]
+        rows = max(PIECE * batch * height // patches.numel(), 1)
+        items = max(rows // height, 1)
+        for item, row in itertools.product(range(0, batch, items), range(0, height, rows)):
+            yield slice(item, item + items), slice(None), slice(row, row + rows)
+
+    def taps_first(self, patches: Tensor) -> Tensor:
+        """A view as `[channels, *taps, batch, *positions]`."""
+        return patches.permute(1, *range(-self.rank, 0), 0, *range(2, 2 + self.rank))
+
+    def patch_columns(self, patches: Tensor) -> Tensor:
+        return self.taps_first(patches).reshape(self.groups, self.matrices.shape[2], -1)
+
+    def y_columns(self, y: Tensor) -> Tensor:
+        return y.transpose(0, 1).reshape(self.groups, self.matrices.shape[1], -1)
+
+    def each_tap(self) -> Iterator[tuple[int, ...]]:
+        return itertools.product(*map(range, self.taps))
+
+    def forwards(self, x: Tensor, bias: Tensor | None, positions: Sequence[int] | None = None) -> Tensor:
+        is_depthwise = self.groups > 1 and self.matrices.shape[1] == self.weight.shape[1] == 1
+        patches = self.patches(self.padded(widened(x) if is_depthwise else x), positions)
+        y = x.new_empty((len(x), len(self.weight), *patches.shape[2 : 2 + self.rank]))
+        for piece in self.pieces(patches):
+            out = y[piece]
+            if is_depthwise:
+                sums = self.depthwise(patches[piece])
+            else:
+                columns = wide_product(self.matrices, self.patch_columns(patches[piece]))
+                sums = columns.view(out.transpose(0, 1).shape).transpose(0, 1)
+            out.copy_(sums if bias is None else sums.add_(self.per_channel(bias)))
+        return y
+
+    def depthwise(self, patches: Tensor) -> Tensor:
+        """Tap by tap, since a product for each of thousands of channels would be mostly overhead."""
+        weight = widened(self.weight)
+        terms = (patches[..., *tap] * self.per_channel(weight[:, 0, *tap]) for tap in self.each_tap())
+        sums = next(terms)
+        for term in terms:
+            sums.add_(term)
+        return sums
+
+    def backwards(self, y: Tensor, bias: Tensor | None, positions: Sequence[int]) -> Tensor:
+        """The `x` with these positions in which each element of `y` is spread over its patch."""
+        sizes = [size + 2 * padding for size, padding in zip(positions, self.padding, strict=True)]
+        padded = y.new_zeros((len(y), self.groups * self.weight.shape[1], *sizes), dtype=torch.float32)
+        patches = self.patches(padded, y.shape[2:])
+        for piece in self.pieces(patches):
+            targets = self.taps_first(patches[piece])
+            columns = wide_product(self.matrices.mT, self.y_columns(y[piece])).view(targets.shape)
+            for tap in self.each_tap():
+                targets[:, *tap].add_(columns[:, *tap])
+        x = padded[:, :, *(slice(start, start + size) for start, size in zip(self.padding, positions, strict=True))]
+        return (x if bias is None else x + self.per_channel(bias)).to(y.dtype).contiguous()
+
+    def weight_gradient(self, x: Tensor, y: Tensor) -> Tensor:
+        patches = self.patches(self.padded(x), y.shape[2:])
+        sums = torch.zeros_like(self.matrices, dtype=torch.float32)
+        for piece in self.pieces(patches):
+            sums.add_(wide_product(self.y_columns(y[piece]), self.patch_columns(patches[piece]).mT))
+        return sums.reshape(self.weight.shape).to(self.weight.dtype)
+
+    def per_channel(self, values: Tensor) -> Tensor:
+        return values.view(-1, *[1] * self.rank)
+
+    def transposed_positions(self, y: Tensor) -> list[int]:
+        sizes = zip(y.shape[2:], self.stride, self.reach, self.padding, self.extra, strict=True)
+        return [(size - 1) * stride + reach - 2 * padding + extra for size, stride, reach, padding, extra in sizes]
+
+
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    stride, padding, dilation, is_transposed, extra, groups = options[:6]
+    if is_exact(x.dtype) or x.numel() == 0 or weight.numel() == 0:
+        return NotImplemented
+    is_valid = x.dim() == weight.dim() > 2 and min(*stride, *dilation, groups) > 0 and min(*padding, *extra) >= 0
+    channels = (len(weight), weight.shape[1] * groups) if is_valid else (0, 0)
+    inputs, outputs = channels if is_transposed else channels[::-1]
+    has_one_type = x.dtype == weight.dtype and (bias is None or (bias.dtype == x.dtype and bias.shape == (outputs,)))
+    # PyTorch says what is wrong.
+    if not is_valid or x.shape[1] != inputs or len(weight) % groups or not has_one_type:
+        return NotImplemented
+    plan = Convolution(weight, groups, stride, padding, dilation, extra or [0])
+    result = plan.backwards(x, bias, plan.transposed_positions(x)) if is_transposed else plan.forwards(x, bias)
+    return laid_out_like(weight if has_channels_last(weight) else x, result)
+
+
+def convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
+    stride, padding, dilation, is_transposed, extra, groups, wanted = options
+    if x.numel() == 0 or weight.numel() == 0:
+        return NotImplemented
+    plan = Convolution(weight, groups, stride, padding, dilation, extra or [0])
+    of_x = of_weight = of_bias = None
+    if wanted[0]:
+        of_x = laid_out_like(x, (plan.forwards if is_transposed else plan.backwards)(gradient, None, x.shape[2:]))
+    if wanted[1]:
+        of_weight = plan.weight_gradient(gradient, x) if is_transposed else plan.weight_gradient(x, gradient)
+    if wanted[2]:
+        of_bias = gradient.sum([0, *range(2, x.dim())])
+    return of_x, of_weight, of_bias
+
+
+KERNELS: dict[str, Kernel] = {
+    "convolution": convolution,
+    "_convolution": convolution,
+    "convolution_backward": convolution_backward,
+}
