@@ -11,7 +11,7 @@ use crate::ops::Weights;
 use crate::{Error, Result};
 
 /// What a stage needs anew because some matrices change their storage, as experts do from MXFP4 to bf16.
-struct Restored {
+struct Repacked {
     /// In the order of the program's matrices.
     matrices: Vec<Option<Weights>>,
     activations: Activations,
@@ -29,16 +29,16 @@ impl Model {
         let description = &description.in_profile(self.device().numerics());
         let program = Program::new(description);
         // New memory is taken first, so that a lack of it changes nothing.
-        let restore = |stage: &mut Stage| restore(stage, &program, tensors);
-        let restored = self.stages.iter_mut().map(restore).collect::<Result<Vec<_>>>()?;
+        let repack = |stage: &mut Stage| repack(stage, &program, tensors);
+        let repacked = self.stages.iter_mut().map(repack).collect::<Result<Vec<_>>>()?;
 
         self.has_mixed_weights = true;
         let mut digest = None;
         rayon::in_place_scope(|scope| {
             scope.spawn(|_| digest = Some(tensors.digest()));
-            self.stages.iter_mut().zip(restored).try_for_each(|(stage, restored)| {
+            self.stages.iter_mut().zip(repacked).try_for_each(|(stage, repacked)| {
                 load::refill(&program, tensors, &mut stage.weights, &mut stage.device)?;
-                if let Some(Restored { matrices, activations }) = restored {
+                if let Some(Repacked { matrices, activations }) = repacked {
                     let replaced = stage.weights.matrices.0.iter_mut().zip(matrices).filter(|(_, new)| new.is_some());
                     replaced.for_each(|(old, new)| *old = new);
                     stage.adopt(&program, Share::new(description, &program, stage.share.layers.clone()), activations);
@@ -53,7 +53,7 @@ impl Model {
 }
 
 /// `None` if all its matrices can be refilled.
-fn restore(stage: &mut Stage, program: &Program, tensors: &Tensors) -> Result<Option<Restored>> {
+fn repack(stage: &mut Stage, program: &Program, tensors: &Tensors) -> Result<Option<Repacked>> {
     let Stage { weights, device, activations, share, .. } = stage;
     let changed: Vec<_> = (program.matrices.iter().zip(&weights.matrices.0))
         .map(|(new, old)| old.as_ref().is_some_and(|old| old.storage() != new.storage).then_some(new))
@@ -67,7 +67,7 @@ fn restore(stage: &mut Stage, program: &Program, tensors: &Tensors) -> Result<Op
     }
     let pack = |matrix: Option<_>| matrix.map(|matrix| load::pack_matrix(matrix, tensors, device)).transpose();
     let matrices = changed.into_iter().map(pack).collect::<Result<_>>()?;
-    Ok(Some(Restored {
+    Ok(Some(Repacked {
         matrices,
         activations: Activations::new(device, program, activations.capacity, share.is_last)?,
     }))

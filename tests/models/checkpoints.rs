@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use crate::support::{copy_of, digest, load, load_on, open, patch, score, tiny};
 
 const WEIGHTS: &str = "model.safetensors";
-type Stored = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
+pub type Stored = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
 /// A copy of a tiny model with its tensors changed, in one file.
 pub fn with_tensors(name: &str, change: impl FnOnce(&mut Stored)) -> TempDir {
@@ -29,10 +29,14 @@ pub fn with_tensors(name: &str, change: impl FnOnce(&mut Stored)) -> TempDir {
         }
     }
     change(&mut stored);
+    fs::write(model.path().join(WEIGHTS), serialized(&stored)).unwrap();
+    model
+}
+
+pub fn serialized(stored: &Stored) -> Vec<u8> {
     let views =
         stored.iter().map(|(name, (dtype, shape, data))| (name, TensorView::new(*dtype, shape.clone(), data).unwrap()));
-    fs::write(model.path().join(WEIGHTS), safetensors::serialize(views, None).unwrap()).unwrap();
-    model
+    safetensors::serialize(views, None).unwrap()
 }
 
 pub fn with_config(name: &str, changes: Value) -> TempDir {
@@ -191,9 +195,9 @@ fn a_field_that_transformers_ignores_or_reads_as_an_alias_changes_no_bit() {
 }
 
 #[test]
-fn an_adapter_or_a_field_that_overrides_the_model_is_refused_unless_overrides_are_ignored() {
+fn an_unsupported_adapter_or_a_field_that_overrides_the_model_is_refused_unless_overrides_are_ignored() {
     let adapted = copy_of("llama");
-    fs::write(adapted.path().join("adapter_config.json"), r#"{"peft_type": "LORA"}"#).unwrap();
+    fs::write(adapted.path().join("adapter_config.json"), r#"{"peft_type": "IA3"}"#).unwrap();
     let cases = [
         ("llama", adapted, "merge_and_unload"),
         ("llama", with_config("llama", json!({"transformers_weights": "tuned.safetensors"})), "tuned.safetensors"),
@@ -209,10 +213,10 @@ fn an_adapter_or_a_field_that_overrides_the_model_is_refused_unless_overrides_ar
 }
 
 #[test]
-fn an_adapter_alone_or_among_the_weights_is_refused() {
+fn an_adapter_with_no_base_or_among_the_weights_is_refused() {
     let alone = TempDir::new().unwrap();
-    fs::write(alone.path().join("adapter_config.json"), "{}").unwrap();
-    assert_refused(&alone, &["adapter", "merge_and_unload"]);
+    fs::write(alone.path().join("adapter_config.json"), r#"{"peft_type": "LORA"}"#).unwrap();
+    assert_refused(&alone, &["adapter_config.json", "base_model_name_or_path is missing"]);
     let name = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight";
     let among = with_tensors("llama", |all| drop(all.insert(name.into(), (Dtype::BF16, vec![1], vec![0; 2]))));
     assert_refused(&among, &["lora_A", "unexpected"]);

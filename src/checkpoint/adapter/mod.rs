@@ -119,6 +119,10 @@ impl Adapter {
             let Some(name) = own_name(&format!("{module}.weight"), &base) else { continue };
             let &transposed =
                 is_transposed.get(&name).ok_or_else(|| misfit(&module, "is no matrix of the base model"))?;
+            // To keep a tie, PEFT takes the head off its targets and adapts it all the same.
+            if !(keeps_tie && name == pair[1]) {
+                self.config.check_target(&module)?;
+            }
             let old = entries.remove(&name).expect("the description names it");
             let lora = self.lora(&module, factors, transposed, &old.shape)?;
             entries.insert(name, old.merged(lora));
@@ -166,7 +170,6 @@ impl Adapter {
         transposed: bool,
         shape: &[usize],
     ) -> Result<Lora> {
-        self.config.check_target(module)?;
         let (a, b, transposed) = match factors {
             [Some(a), Some(b), None, None] => (a, b, transposed),
             // An embedding has a row for each input.

@@ -95,8 +95,8 @@ impl Formula {
                 fill(&|band| {
                     let mut values = vec![0.0; band.len() * cols];
                     base.elements().widen((band.start - rows.start) * cols, &mut values);
-                    let deltas = lora.product(left.elements(), &right, band)?;
-                    values.iter_mut().zip(deltas).for_each(|(value, delta)| *value += delta * lora.scale);
+                    let (deltas, scale) = (lora.product(left.elements(), &right, band)?, lora.scale);
+                    values.iter_mut().zip(&deltas).for_each(|(value, delta)| *value += delta * scale);
                     Ok(values)
                 })?;
             }

@@ -1,5 +1,6 @@
 //! Downloads and the cache, against a stand-in for the hub.
 
+mod adapter;
 mod gguf;
 mod stand_in;
 

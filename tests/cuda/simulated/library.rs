@@ -11,7 +11,7 @@ use crate::{command, exits, text};
 
 /// Runs `test` on the simulator, by starting this test again in a process that finds it. Its memory is 64 GiB, of
 /// which only what is written is real.
-fn on_the_simulator(test: impl FnOnce()) {
+pub fn on_the_simulator(test: impl FnOnce()) {
     on_simulated_gpus(&["h100"], |_| test());
 }
 
@@ -29,7 +29,7 @@ fn on_simulated_gpus(gpus: &[&str], test: impl FnOnce(&str)) {
     }
 }
 
-fn gpu(numerics: Numerics) -> Device {
+pub fn gpu(numerics: Numerics) -> Device {
     Device::open(DeviceOptions { target: Target::Cuda(0), numerics, ..DeviceOptions::default() }).unwrap()
 }
 

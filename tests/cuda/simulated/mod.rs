@@ -10,6 +10,7 @@ mod integers;
 mod kernels;
 mod library;
 mod step;
+mod weights;
 mod wgmma;
 
 use std::process::Command;
