@@ -36,7 +36,6 @@ pub(super) struct Answer {
     pub prompt: Prompt,
     /// Empty for a server's answer.
     pub prompt_token_ids: Vec<u32>,
-    pub sample: u64,
     pub settings: Map<String, Value>,
     pub model: Map<String, Value>,
     /// The hashes of the tokenizer and the template, and the end tokens. Each version of receipt has its own rule
@@ -70,8 +69,31 @@ impl Stored {
     pub fn prompt_and_sample(&self) -> (&Prompt, u64) {
         match self {
             Self::Receipt(receipt) => (&receipt.prompt, receipt.sampling.sample),
-            Self::Server(answer) => (&answer.prompt, answer.sample()),
+            Self::Server(answer) => {
+                (&answer.prompt, answer.sampling.get("sample").and_then(Value::as_u64).unwrap_or(0))
+            }
         }
+    }
+
+    pub fn seed(&self) -> Option<u64> {
+        match self {
+            Self::Receipt(receipt) => Some(receipt.sampling.seed),
+            Self::Server(answer) => answer.sampling.get("seed")?.as_u64(),
+        }
+    }
+
+    /// Its output, unless a server gave it.
+    pub fn token_ids(&self) -> &[u32] {
+        match self {
+            Self::Receipt(receipt) => &receipt.token_ids,
+            Self::Server(_) => &[],
+        }
+    }
+
+    /// Whether it is this very receipt. That is the usual case, and far quicker to tell than how two answers differ.
+    pub fn is(&self, new: &Receipt) -> bool {
+        let Self::Receipt(old) = self else { return false };
+        **old == *new && is_same_prompt(&old.prompt, &new.prompt) && bits(&old.logprobs) == bits(&new.logprobs)
     }
 
     pub fn answer(&self) -> Answer {
@@ -82,33 +104,25 @@ impl Stored {
     }
 }
 
-impl ServerAnswer {
-    fn sample(&self) -> u64 {
-        self.sampling.get("sample").and_then(Value::as_u64).unwrap_or(0)
-    }
-}
-
 impl Answer {
-    /// Its seed, which a receipt writes as text.
-    pub fn seed(&self) -> Option<u64> {
-        let seed = self.settings.get("seed")?;
-        seed.as_u64().or_else(|| seed.as_str()?.parse().ok())
-    }
-
-    /// Whether both have the same prompt. A template writes a tool's keys in their order, so that counts too.
-    pub fn has_prompt_of(&self, other: &Self) -> bool {
-        let tools = |answer: &Self| match &answer.prompt {
-            Prompt::Chat(chat) => chat.arguments.get("tools").map(Value::to_string),
-            _ => None,
-        };
-        self.prompt == other.prompt && tools(self) == tools(other)
-    }
-
     /// Whether a token means the same in both.
     pub fn has_vocabulary_of(&self, other: &Self) -> bool {
         let tokenizer = |answer: &Self| answer.text_rules.as_ref().map(|(_, rules)| rules["tokenizer"].clone());
         self.prompt_token_ids == other.prompt_token_ids || tokenizer(self) == tokenizer(other)
     }
+}
+
+/// A template writes a tool's keys in their order, so that counts too.
+pub(super) fn is_same_prompt(a: &Prompt, b: &Prompt) -> bool {
+    let tools = |prompt: &Prompt| match prompt {
+        Prompt::Chat(chat) => chat.arguments.get("tools").map(Value::to_string),
+        _ => None,
+    };
+    a == b && tools(a) == tools(b)
+}
+
+fn bits(logprobs: &[f32]) -> Vec<u32> {
+    logprobs.iter().map(|logprob| logprob.to_bits()).collect()
 }
 
 impl From<&Receipt> for Answer {
@@ -121,11 +135,9 @@ impl From<&Receipt> for Answer {
         if let Some(constraint) = settings.get_mut("structured_outputs") {
             *constraint = constraint.to_string().into();
         }
-        let bits = receipt.logprobs.iter().map(|logprob| logprob.to_bits()).collect();
         Self {
             prompt: receipt.prompt.clone(),
             prompt_token_ids: receipt.prompt_token_ids.clone(),
-            sample: receipt.sampling.sample,
             settings,
             model: members([
                 ("numerics", format!("{} {} {}", numerics.profile, numerics.version, numerics.operand).into()),
@@ -143,7 +155,7 @@ impl From<&Receipt> for Answer {
             text: receipt.text.clone(),
             tokens: receipt.token_ids.iter().zip(&receipt.logprobs).map(token).collect(),
             evidence: members([("finish_reason", json!(receipt.finish_reason)), ("digest", json!(receipt.digest))]),
-            steps: (receipt.token_ids.clone(), bits, receipt.step_digests.clone()),
+            steps: (receipt.token_ids.clone(), bits(&receipt.logprobs), receipt.step_digests.clone()),
         }
     }
 }
@@ -154,7 +166,6 @@ impl From<&ServerAnswer> for Answer {
         Self {
             prompt: answer.prompt.clone(),
             prompt_token_ids: Vec::new(),
-            sample: answer.sample(),
             settings: answer.sampling.clone(),
             model: answer.server.clone(),
             text_rules: None,

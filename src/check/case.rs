@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::answer::Answer;
+use super::answer::{Answer, is_same_prompt};
 use super::view::diff;
 use crate::audit::{case_name, prompt_text};
 use crate::batch::Origin;
@@ -158,7 +158,7 @@ impl Case {
     }
 
     fn find_cause(&mut self, old: &Answer, new: &Answer) -> Option<Cause> {
-        let prompt = !old.has_prompt_of(new);
+        let prompt = !is_same_prompt(&old.prompt, &new.prompt);
         if prompt {
             let as_json = |answer: &Answer| serde_json::to_string_pretty(&answer.prompt).expect("it is plain data");
             self.prompt_diff = diff(&prompt_text(&old.prompt), &prompt_text(&new.prompt))

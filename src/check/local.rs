@@ -2,7 +2,6 @@
 
 use std::ops::ControlFlow;
 
-use super::answer::Answer;
 use super::{Case, Check, Pending, Prompts, Report, interrupted};
 use crate::Result;
 use crate::audit::{Progress, token_text};
@@ -83,7 +82,7 @@ impl Check {
         if let Some((_, old)) = &pending.old {
             job.parameters.seed = old.seed().filter(|_| needs_seed).unwrap_or(job.parameters.seed);
             let vocabulary = engine.model().config().vocabulary;
-            expected.extend(old.tokens.iter().map_while(|token| token.id.filter(|&id| (id as usize) < vocabulary)));
+            expected.extend(old.token_ids().iter().copied().take_while(|&id| (id as usize) < vocabulary));
         }
         let request = Request { expected, ..job.request() };
         queue.push(engine, Purpose::Answer(pending, output.into()), Ok(request));
@@ -108,7 +107,7 @@ impl Check {
                         None,
                     );
                 };
-                let mut case = pending.compared(&Answer::from(receipt));
+                let mut case = pending.compared_with_receipt(receipt);
                 for token in case.first_token.iter_mut().flat_map(|first| first.old.iter_mut().chain(&mut first.new)) {
                     token.text = token.id.map(|id| token_text(engine.tokenizer(), id));
                 }

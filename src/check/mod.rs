@@ -35,10 +35,11 @@ pub use prompts::Prompts;
 pub use report::Report;
 pub use snapshot::Snapshot;
 
-use self::answer::Answer;
+use self::answer::{Answer, Stored};
 use self::key::Keys;
 use self::report::Line;
 use crate::batch::Origin;
+use crate::receipt::Receipt;
 use crate::text::Prompt;
 use crate::{Error, Result};
 
@@ -53,7 +54,7 @@ struct Pending {
     number: usize,
     case: Case,
     /// Its line in the snapshot, and what that holds.
-    old: Option<(Line, Answer)>,
+    old: Option<(Line, Stored)>,
 }
 
 impl Check {
@@ -66,8 +67,13 @@ impl Check {
     pub fn diff(mut self, new: &Snapshot) -> Result<Report> {
         for stored in new.cases() {
             let (line, origin, answer) = stored?;
-            let pending = self.begin(line, &origin, &answer.prompt, answer.sample)?;
-            self.report.set(pending.number, &pending.compared(&answer), None)?;
+            let (prompt, sample) = answer.prompt_and_sample();
+            let pending = self.begin(line, &origin, prompt, sample)?;
+            let case = match &answer {
+                Stored::Receipt(receipt) => pending.compared_with_receipt(receipt),
+                Stored::Server(_) => pending.compared(&answer.answer()),
+            };
+            self.report.set(pending.number, &case, None)?;
         }
         for failure in self.report.old.failures().chain(new.failures()).collect::<Result<Vec<_>>>()? {
             self.report.push(&failure)?;
@@ -96,7 +102,14 @@ impl Check {
 
 impl Pending {
     fn compared(&self, new: &Answer) -> Case {
-        self.case.clone().comparing(self.old.as_ref().map(|(_, old)| old), Some(new))
+        self.case.clone().comparing(self.old.as_ref().map(|(_, old)| old.answer()).as_ref(), Some(new))
+    }
+
+    fn compared_with_receipt(&self, new: &Receipt) -> Case {
+        match &self.old {
+            Some((_, old)) if old.is(new) => self.case.clone(),
+            _ => self.compared(&Answer::from(new)),
+        }
     }
 
     /// Ends with `case`, whose answer is in `record`. An unchanged case keeps its line of the snapshot.

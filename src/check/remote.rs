@@ -134,7 +134,7 @@ impl Question {
             while answers.len() < RUNS {
                 answers.push(Answer::from(&self.ask(remote, body).await?.1));
             }
-            case.repeats = Some(repeats(old, &answers));
+            case.repeats = Some(repeats(&old.answer(), &answers));
         }
         Ok((case, stored))
     }

@@ -73,7 +73,8 @@ impl Report {
     pub(super) fn finish(mut self) -> Result<Self> {
         for index in self.old.untaken() {
             let (line, origin, old) = self.old.case(index)?;
-            self.push(&Case::new(line, &origin, Some(&old.prompt), old.sample).comparing(Some(&old), None))?;
+            let (prompt, sample) = old.prompt_and_sample();
+            self.push(&Case::new(line, &origin, Some(prompt), sample).comparing(Some(&old.answer()), None))?;
         }
         Ok(self)
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::Deserialize;
 
 use super::Case;
-use super::answer::{Answer, Stored};
+use super::answer::Stored;
 use super::key::{Ids, Key, Keys};
 use super::spool::{Place, Spool};
 use crate::batch::{Entry, Origin};
@@ -25,7 +25,7 @@ pub struct Snapshot {
 }
 
 /// A case's line, which prompt it answers, and its answer.
-type Found = (usize, Origin, Answer);
+type Found = (usize, Origin, Stored);
 
 #[derive(Deserialize)]
 struct Failure {
@@ -70,10 +70,10 @@ impl Snapshot {
     }
 
     /// The answer of a case, and where its line is.
-    pub(super) fn take(&mut self, key: Key) -> Result<Option<(Place, Answer)>> {
+    pub(super) fn take(&mut self, key: Key) -> Result<Option<(Place, Stored)>> {
         let Some(index) = self.untaken.remove(&key) else { return Ok(None) };
         let (_, place) = self.stored[index];
-        Ok(Some((place, Stored::parse(&self.spool.text(place)?)?.answer())))
+        Ok(Some((place, Stored::parse(&self.spool.text(place)?)?)))
     }
 
     pub(super) fn cases(&self) -> impl Iterator<Item = Result<Found>> {
@@ -90,7 +90,7 @@ impl Snapshot {
     pub(super) fn case(&self, index: usize) -> Result<Found> {
         let (line, place) = self.stored[index];
         let record = self.spool.text(place)?;
-        Ok((line, Ids::read(&record).into_answer_origin(), Stored::parse(&record)?.answer()))
+        Ok((line, Ids::read(&record).into_answer_origin(), Stored::parse(&record)?))
     }
 
     pub(super) fn failures(&self) -> impl Iterator<Item = Result<Case>> {
