@@ -1,11 +1,12 @@
 """Adapters that PEFT has saved, against PEFT's own forward pass and the merge's definition."""
 
 import re
+import shutil
 
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from training import TINY, load, sample, sequences, stock_logprobs
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -22,6 +23,11 @@ def trained(base, config):
             if weight.requires_grad:
                 weight += torch.randn_like(weight) * 0.05
     return model.eval()
+
+
+def save(family, model, folder):
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(TINY / family).save_pretrained(folder)
 
 
 def weights_hash(folder):
@@ -49,8 +55,7 @@ def weights_hash(folder):
 )
 def test_an_adapter_gives_the_log_probabilities_of_peft(family, options, tmp_path):
     # In f32, no rounding of the merged weights can hide a mistake.
-    load(family).save_pretrained(tmp_path / "base")
-    AutoTokenizer.from_pretrained(TINY / family).save_pretrained(tmp_path / "base")
+    save(family, load(family), tmp_path / "base")
     base, batch = AutoModelForCausalLM.from_pretrained(tmp_path / "base"), sequences(40)
     with torch.no_grad():
         before = stock_logprobs(base, batch)
@@ -73,8 +78,20 @@ def test_an_adapter_gives_the_log_probabilities_of_peft(family, options, tmp_pat
     ],
 )
 def test_an_adapter_has_the_hash_of_the_merged_model_that_transformers_saves(family, dtype, targets, tmp_path):
+    check_hash(family, TINY / family, dtype, targets, tmp_path)
+
+
+def test_a_merged_tensor_that_is_hashed_in_several_pieces_has_that_hash_too(tmp_path):
+    base = load("llama3", torch.bfloat16)
+    base.resize_token_embeddings((5 << 20) // (2 * base.config.hidden_size), mean_resizing=False)
+    save("llama3", base, tmp_path / "base")
+    check_hash("llama3", tmp_path / "base", torch.bfloat16, ["embed_tokens"], tmp_path)
+
+
+def check_hash(family, folder, dtype, targets, tmp_path):
     # The rank is longer than one segment of the dot product.
-    model = trained(load(family, dtype), LoraConfig(r=300, lora_alpha=70, target_modules=targets))
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    model = trained(base, LoraConfig(r=300, lora_alpha=70, target_modules=targets))
     model.save_pretrained(tmp_path / "adapter")
     with torch.no_grad():
         for module in model.modules():
@@ -87,9 +104,8 @@ def test_an_adapter_has_the_hash_of_the_merged_model_that_transformers_saves(fam
                     delta = kernels.matmul(*(x["default"].weight.float() for x in (module.lora_B, module.lora_A)))
                     delta = delta.T if module.fan_in_fan_out else delta
                 module.weight.copy_(module.weight.float() + delta * torch.tensor(70 / 300))
-    model.unload().save_pretrained(tmp_path / "merged")
-    AutoTokenizer.from_pretrained(TINY / family).save_pretrained(tmp_path / "merged")
-    assert weights_hash(tmp_path / "adapter") == weights_hash(tmp_path / "merged") != weights_hash(TINY / family)
+    save(family, model.unload(), tmp_path / "merged")
+    assert weights_hash(tmp_path / "adapter") == weights_hash(tmp_path / "merged") != weights_hash(folder)
 
 
 @pytest.mark.parametrize(
@@ -125,3 +141,13 @@ def test_the_extension_takes_exactly_the_stored_tensors(tmp_path):
             engine.load_weights(tensors | {name: wrong}, None)
     engine.load_weights(tensors, str(tmp_path))
     assert weights_hash(tmp_path) == weights_hash(folder)
+
+
+@pytest.mark.parametrize(("old", "new"), [("model.", ""), ("model.embed_tokens.", "lm_head.")])
+def test_the_stored_tensors_have_the_names_that_transformers_saves_whatever_the_files_call_them(old, new, tmp_path):
+    tensors = load_file(TINY / "llama/model.safetensors")
+    shutil.copytree(TINY / "llama", tmp_path, dirs_exist_ok=True)
+    save_file({name.replace(old, new): x for name, x in tensors.items()}, tmp_path / "model.safetensors")
+    model = Model(tmp_path, device="cpu")
+    model._engine.load_weights(tensors, None)
+    assert all(Model(TINY / "llama", device="cpu").verify(sample(model)))

@@ -105,7 +105,7 @@ fn content(request: &str, file: &str, ggufs: &BTreeMap<String, Vec<u8>>) -> Opti
     if request.contains("/api/models/test/ggufs/") {
         let siblings: Vec<_> = ggufs.keys().map(|name| serde_json::json!({"rfilename": name})).collect();
         Some(serde_json::json!({"siblings": siblings}).to_string().into())
-    } else if request.contains("/test/ggufs/") || file.ends_with(".gguf") {
+    } else if request.contains("/test/ggufs/") || file.ends_with(".gguf") || file == "adapter_model.safetensors" {
         ggufs.iter().find(|(name, _)| name.rsplit('/').next() == Some(file)).map(|(_, bytes)| bytes.clone())
     } else {
         original(file).ok()
