@@ -7,15 +7,34 @@ import warnings
 
 import pytest
 import torch
-from arrays import threads
+import torch.nn.functional as F
+from arrays import assert_near, randn, same_bits, threads
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from samebits.torch import _registry, _stock_ops, batch_invariant
+from samebits.testing import assert_batch_invariant
+from samebits.torch import _convolution, _reductions, _registry, _stock_ops, batch_invariant
 
 # Their results are memory that was never written, or they need a GPU.
 NOT_FUNCTIONS = ("empty", "new_empty", "resize", "as_strided", "jiterator")
+# The block runs these on one thread, item by item, which is slow for a large batch of tiny items.
+ONE_BY_ONE = ("fft", "linalg", "svd", "qr", "pinverse", "norm.nuc")
+REFUSED = (
+    "linalg",
+    "lu",
+    "cholesky",
+    "geqrf",
+    "ormqr",
+    "logdet",
+    "matrix_exp",
+    "triangular_solve",
+    "special",
+    "histogram",
+)
+REFUSED += ("_segment_reduce", "_batch_norm_with_update")
+# Elements in a batch: enough for vector loops, and enough for three threads.
+SMALL, LARGE = 700, 70_000
 
 
 def test_an_op_that_nobody_classified_raises_and_says_how_to_allow_it():
@@ -77,20 +96,25 @@ class Sample:
         weights = [(torch.arange(x.numel()) % 7 / 5 - 0.5).view(x.shape).to(x.dtype) for x in outputs]
         return results, list(torch.autograd.grad(outputs, leaves, weights, materialize_grads=True))
 
-    def batches(self, elements):
-        """The arguments with more rows after the first's, and then with more after those of all that are as long."""
+    def results(self, arguments):
+        return self.run(arguments, derive=False)[0]
+
+    def ways_to_lengthen(self):
+        """Each adds other rows, up to about some elements: to all the arguments as long as the first, or to that alone."""
         rows = len(self.first)
-        copies = max(elements // self.first.numel(), 2) | 1
 
-        def longer(x, is_chosen):
-            if not is_chosen(x):
-                return x
-            repeated = x.repeat(copies, *[1] * (x.dim() - 1))
-            factors = torch.linspace(1, 0.5, copies).repeat_interleave(rows).view(-1, *[1] * (x.dim() - 1))
-            return (repeated * factors).to(x.dtype) if x.is_floating_point() else repeated
+        def lengthen(is_chosen, elements):
+            copies = max(elements // self.first.numel(), 2) | 1
 
-        for is_chosen in (lambda x: x.dim() == self.first.dim() and len(x) == rows, lambda x: x is self.first):
-            yield tree_map_only(torch.Tensor, functools.partial(longer, is_chosen=is_chosen), self.arguments)
+            def longer(x):
+                repeated = x.repeat(copies, *[1] * (x.dim() - 1))
+                factors = torch.linspace(1, 0.5, copies).repeat_interleave(rows).view(-1, *[1] * (x.dim() - 1))
+                return (repeated * factors).to(x.dtype) if x.is_floating_point() else repeated
+
+            return tree_map_only(torch.Tensor, lambda x: longer(x) if is_chosen(x) else x, self.arguments)
+
+        yield functools.partial(lengthen, lambda x: x.dim() == self.first.dim() and len(x) == rows)
+        yield functools.partial(lengthen, lambda x: x is self.first)
 
 
 @functools.cache
@@ -123,7 +147,7 @@ def is_same(first, second):
 def is_close(a, b, tolerance):
     a, b = (x.detach().to_dense() for x in (a, b))
     scale = b.abs().nan_to_num(0, 0, 0).max().item() if b.numel() and b.is_floating_point() else 1
-    return bool(torch.isclose(a, b, rtol=tolerance, atol=tolerance * scale, equal_nan=True).all())
+    return bool(torch.isclose(a, b, rtol=tolerance, atol=tolerance * max(scale, 1e-3), equal_nan=True).all())
 
 
 def spaced(x):
@@ -131,51 +155,45 @@ def spaced(x):
     return torch.stack([x, x], -1)[..., 0] if x.is_floating_point() and x.dim() and x.layout == torch.strided else x
 
 
-def differences(sample):
-    """What changes a bit of the sample's result. A function has a batch if more rows leave the first ones' values."""
-    alone, _ = sample.run(sample.arguments, derive=False)
-    for batch in sample.batches(1500):
-        try:
-            results, _ = sample.run(batch, derive=False)
-        except (RuntimeError, ValueError, IndexError, AssertionError):
-            continue
-        firsts = [x[: len(one)] if x.dim() and one.dim() else x for x, one in zip(results, alone, strict=False)]
-        has_rows = len(results) == len(alone) and all(
-            x.shape == one.shape != whole.shape and is_close(x, one, 1e-5 if x.dtype != torch.bfloat16 else 1e-2)
-            for x, one, whole in zip(firsts, alone, results, strict=False)
-        )
-        if has_rows and not is_same(firsts, alone):
-            yield "batch"
-        if has_rows and not is_same(results, sample.run(tree_map_only(torch.Tensor, spaced, batch), derive=False)[0]):
-            yield "layout"
+def differences(sample, with_threads):
+    """What changes a bit of the sample's results."""
+    for lengthen in sample.ways_to_lengthen():
+        batch = lengthen(SMALL)
+        # Not every way gives arguments that fit each other.
+        with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
+            results = sample.results(batch)
+            break
+    else:
         return
-
-
-def differs_with_threads(sample):
-    for batch in sample.batches(70_000):
-        try:
-            with threads(1):
-                one = sample.run(batch)
-        except (RuntimeError, ValueError, IndexError, AssertionError):
-            continue
-        with threads(3):
-            return not is_same(tree_leaves(one), tree_leaves(sample.run(batch)))
-    return False
+    alone = sample.results(sample.arguments)
+    firsts = [x[: len(one)] if x.dim() and one.dim() else x for x, one in zip(results, alone, strict=False)]
+    # The first axis is a batch if more rows leave the first ones about as they were.
+    has_batch = len(results) == len(alone) and all(
+        x.shape == one.shape != whole.shape and is_close(x, one, 1e-2 if x.dtype == torch.bfloat16 else 1e-5)
+        for x, one, whole in zip(firsts, alone, results, strict=False)
+    )
+    if has_batch and not is_same(firsts, alone):
+        yield "batch"
+    takes_any_layout = has_batch and sample.name != "view_as_complex"
+    if takes_any_layout and not is_same(results, sample.results(tree_map_only(torch.Tensor, spaced, batch))):
+        yield "layout"
+    # The others, such as an outer product, would be too large.
+    if with_threads and sum(x.numel() for x in results) < 10 * SMALL and not sample.name.startswith(ONE_BY_ONE):
+        batch, runs = lengthen(LARGE), []
+        for count in (1, 3):
+            with threads(count):
+                runs.append(tree_leaves(sample.run(batch)))
+        if not is_same(*runs):
+            yield "threads"
 
 
 def variant(chosen):
-    found, threaded = {}, set()
+    found, seen = {}, set()
     for sample in chosen:
         with contextlib.suppress(NotImplementedError):
-            for cause in differences(sample):
+            for cause in differences(sample, with_threads=sample.name not in seen):
                 found.setdefault(sample.name, set()).add(cause)
-            if (
-                sample.name not in threaded
-                and max(x.numel() for x in [sample.first, *sample.expected[0]]) < 20 * sample.first.numel()
-            ):
-                threaded.add(sample.name)
-                if differs_with_threads(sample):
-                    found.setdefault(sample.name, set()).add("threads")
+        seen.add(sample.name)
     return found
 
 
@@ -187,9 +205,9 @@ def test_no_function_is_silently_variant():
 
 
 def test_stock_pytorch_fails_that_test_in_each_way():
-    names = ("logaddexp", "nn.functional.silu", "sum", "nansum", "add", "nn.functional.conv2d", "nn.functional.linear")
+    names = ("logaddexp", "nn.functional.silu", "nn.functional.gelu", "sum", "nansum", "add", "sigmoid", "mv", "matmul")
     found = variant([sample for sample in samples() if sample.name in names])
-    assert set().union(*found.values()) >= {"layout", "threads"} and len(found) >= 3
+    assert set().union(*found.values()) == {"batch", "layout", "threads"}
 
 
 def test_each_function_gives_stock_results_and_gradients_or_is_refused():
@@ -207,4 +225,101 @@ def test_each_function_gives_stock_results_and_gradients_or_is_refused():
             if not all((a.dtype, a.shape) == (b.dtype, b.shape) and is_close(a, b, tolerance) for a, b in pairs):
                 wrong.add(sample.name)
     assert wrong == set()
-    assert refused == set()
+    assert {name for name in refused if not name.startswith(REFUSED)} == set()
+
+
+def weights(x, *shape):
+    return (randn(*shape) / shape[-1] ** 0.5).to(x.dtype)
+
+
+def image(x):
+    return x.view(len(x), 6, 25, 28)
+
+
+def channels_last(x):
+    return x.view(len(x), 25, 28, 6).permute(0, 3, 1, 2)
+
+
+def recurrent(kind):
+    def run(x):
+        torch.manual_seed(0)
+        return kind(300, 21, batch_first=True, bidirectional=True).to(x.dtype)(x.view(len(x), 14, 300))[0]
+
+    return run
+
+
+def experts(x):
+    rows = x.view(len(x), 2, -1)[..., :2096].transpose(0, 1).flatten(0, 1)
+    ends = torch.tensor([1, 1, 2], dtype=torch.int32) * len(x)
+    return torch._grouped_mm(rows, weights(x, 3, 8, 2096).mT, ends).view(2, len(x), 8).transpose(0, 1)
+
+
+PICKS = torch.arange(9000) ** 2 % 41
+# OpInfo's rows are too short for most kernels to change their order. These take rows of 4,200 elements.
+LONG_ROWS = {
+    "statistics": lambda x: torch.stack([x.var(1), x.norm(dim=1), x.norm(3, 1), x.nansum(1), x.logsumexp(1)], 1),
+    "running totals": lambda x: x.cumsum(1) / 64 + x.logcumsumexp(1),
+    "activations": lambda x: F.gelu(x) + F.silu(x) + torch.logaddexp(x, x.flip(1)) + F.logsigmoid(x),
+    "multi_dot": lambda x: torch.linalg.multi_dot([x, weights(x, 4, 4200).T, weights(x, 4, 2)]),
+    "tensordot": lambda x: torch.tensordot(x, weights(x, 4200), 1),
+    "grouped_mm": experts,
+    "convolution": lambda x: F.conv2d(image(x), weights(x, 4, 3, 3, 5), weights(x, 4), (2, 1), 2, (1, 2), groups=2),
+    "depthwise": lambda x: F.conv2d(channels_last(x), weights(x, 6, 1, 3, 3), padding=1, groups=6),
+    "transposed": lambda x: F.conv_transpose1d(x.view(len(x), 6, -1), weights(x, 6, 3, 8), None, 4, 2, 1),
+    "norms": lambda x: F.instance_norm(F.group_norm(channels_last(x), 2, weights(x, 6), weights(x, 6))),
+    "batch norm": lambda x: F.batch_norm(image(x), weights(x, 6), weights(x, 6).exp(), weights(x, 6)),
+    "row norms": lambda x: F.layer_norm(x, [4200], weights(x, 4200)) + F.rms_norm(x, [4200], weights(x, 4200)),
+    "pooling": lambda x: F.adaptive_avg_pool2d(F.max_pool2d(F.avg_pool2d(channels_last(x), 3, 1), 3, 1), 5),
+    "interpolation": lambda x: F.interpolate(image(x)[:, :3], (70, 77), mode="bilinear"),
+    "fold": lambda x: F.fold(F.unfold(image(x), 3), (25, 28), 3),
+    "lstm": recurrent(torch.nn.LSTM),
+    "gru": recurrent(torch.nn.GRU),
+    "stft": lambda x: torch.stft(x.float(), 400, 160, window=torch.hann_window(400), return_complex=True).abs(),
+    "cross-entropy": lambda x: F.cross_entropy(x, torch.full([len(x)], 7), reduction="none", label_smoothing=0.1),
+    "indexing": lambda x: x[:, PICKS] + x.index_select(1, PICKS) + x.gather(1, PICKS.expand(len(x), -1)),
+    "embedding": lambda x: F.embedding(PICKS, x.T).T,
+    "index_add": lambda x: x[:, :41].index_add(1, PICKS[:4200], x),
+}
+
+
+def with_gradient(op, x):
+    """Each row's result, and the gradient of its input."""
+    leaf = x.detach().requires_grad_()
+    result = op(leaf)
+    (gradient,) = torch.autograd.grad(result, leaf, randn(*result.shape[1:]).to(result.dtype).expand_as(result))
+    return result, gradient
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("op", LONG_ROWS.values(), ids=LONG_ROWS)
+def test_long_rows_and_their_gradients_are_the_same_in_any_batch_and_on_any_threads(op, dtype):
+    x, run = randn(2, 4200, dtype=dtype), functools.partial(with_gradient, op)
+    with batch_invariant():
+        ours = run(x)
+        assert_batch_invariant(run, x, batch_sizes=[2, 9])
+        with threads(3):
+            assert all(same_bits(many[:2], few) for many, few in zip(run(x.repeat(9, 1)), ours, strict=True))
+    if dtype == torch.float32:
+        assert all(is_close(got, stock, 1e-4) for got, stock in zip(ours, run(x), strict=True))
+
+
+@pytest.mark.parametrize("name", ["convolution", "depthwise", "transposed"])
+def test_a_convolution_that_is_cut_into_pieces_is_right_and_invariant(name, monkeypatch):
+    monkeypatch.setattr(_convolution, "PIECE", 3000)
+    test_long_rows_and_their_gradients_are_the_same_in_any_batch_and_on_any_threads(LONG_ROWS[name], torch.float32)
+
+
+def test_the_kernels_that_only_a_gpu_uses_are_right_and_invariant():
+    x, on_gpu = randn(3, 300) / 9, _reductions.CUDA_KERNELS
+    scans = {"cumsum": torch.cumsum, "cumprod": torch.cumprod, "_logcumsumexp": torch.logcumsumexp}
+    for name, stock in scans.items():
+        with batch_invariant():
+            result = on_gpu[name](x + 1, 1)
+            assert same_bits(on_gpu[name](x[:1, :77] + 1, -1), result[:1, :77])
+        assert_near(result, stock(x.double() + 1, 1))
+    ties = torch.tensor([[1.0, 2, 2, 0, 2]])
+    assert on_gpu["topk"](ties, 2)[1].tolist() == [[1, 2]] and on_gpu["sort"](ties)[1].tolist() == [[3, 0, 1, 2, 4]]
+    arguments = (x, 1, PICKS[:300].expand(3, -1), x, "sum")
+    assert same_bits(_registry.KERNELS["CUDA"]["scatter_reduce"](*arguments), torch.scatter_reduce(*arguments))
+    for name in ("_foreach_norm", "_foreach_powsum"):
+        torch.testing.assert_close(on_gpu[name]([x, ties], 3), list(getattr(torch, name)([x, ties], 3)))

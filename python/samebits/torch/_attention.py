@@ -146,15 +146,17 @@ class Attention(torch.autograd.Function):
     def forward(ctx: Any, *args: Any) -> Any:
         *inputs, ctx.is_causal, ctx.scale = args
         ctx.save_for_backward(*inputs)
-        query, key, value, mask = (x if x is None else x.resolve_neg() for x in inputs)
-        return fused(query, key, value, mask, ctx.is_causal, ctx.scale)
+        query, key, value, mask = inputs
+        mask = None if mask is None else mask.resolve_neg()
+        return fused(query.resolve_neg(), key.resolve_neg(), value.resolve_neg(), mask, ctx.is_causal, ctx.scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         is_recorded, is_wanted = torch.is_grad_enabled(), ctx.needs_input_grad
         with torch.enable_grad():
             # Each gets a node of its own, in case one tensor is passed twice.
-            inputs = query, key, value, mask = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+            inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+            query, key, value, mask = inputs
             result = formula(query, key, value, mask, ctx.is_causal, ctx.scale)
         wanted = [x for x, wants in zip(inputs, is_wanted, strict=False) if wants]
         gradients = iter(torch.autograd.grad(result, wanted, gradient, create_graph=is_recorded))

@@ -5,13 +5,13 @@ import difflib
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
-from .. import _pools
 from .._types import Numerics
 from . import _recurrent, _registry
-from ._dispatch import Block
+from ._dispatch import Block, use_numerics
 
 # Each of these lets PyTorch go round the dispatcher, or round our kernels, so it is off inside the block.
 SWITCHES: list[tuple[Callable[[], bool], Callable[[bool], None]]] = [
@@ -45,7 +45,7 @@ def register(undo: contextlib.ExitStack) -> None:
     """Only the ops that we replace pay for a call into Python. A TorchDispatchMode would charge every op."""
     registrations = _registry.registrations()
     # torch.library.Library wraps these in checks that would take most of the time.
-    libraries = {name: torch._C._dispatch_library("IMPL", name, "") for name in _registry.NAMESPACES}
+    libraries: dict[str, Any] = {name: torch._C._dispatch_library("IMPL", name, "") for name in _registry.NAMESPACES}
     for library in libraries.values():
         undo.callback(library.reset)
     with warnings.catch_warnings():
@@ -65,9 +65,7 @@ class _OpenBlocks:
     def enter(self, numerics: str, allowed: frozenset[str]) -> None:
         with self.lock:
             if not self.allowed_by_each:
-                # It refuses a profile that the kernels don't have.
-                _pools.of_torch(numerics)
-                Block.numerics = numerics
+                use_numerics(numerics)
                 with contextlib.ExitStack() as undo:
                     configure(undo)
                     register(undo)

@@ -56,7 +56,7 @@ class Convolution:
     def y_columns(self, y: Tensor) -> Tensor:
         return y.transpose(0, 1).reshape(self.groups, self.matrices.shape[1], -1)
 
-    def each_tap(self) -> Iterator[tuple[int, ...]]:
+    def each_tap(self) -> Iterator[tuple[Any, ...]]:
         return itertools.product(*map(range, self.taps))
 
     def forwards(self, x: Tensor, bias: Tensor | None, positions: Sequence[int] | None = None) -> Tensor:
@@ -76,7 +76,7 @@ class Convolution:
     def depthwise(self, patches: Tensor) -> Tensor:
         """Tap by tap, since a product for each of thousands of channels would be mostly overhead."""
         weight = widened(self.weight)
-        terms = (patches[..., *tap] * self.per_channel(weight[:, 0, *tap]) for tap in self.each_tap())
+        terms = (patches[..., *tap] * self.per_channel(weight[..., *tap]) for tap in self.each_tap())
         sums = next(terms)
         for term in terms:
             sums.add_(term)

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled, strided
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 
 from .. import _pools
 from .._native import Kernels
@@ -17,6 +19,8 @@ Kernel: TypeAlias = Callable[..., Any]
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 """The types of the native kernels."""
+NATIVE: dict[torch.dtype, Kernels] = {}
+"""The kernels in force for each of them."""
 
 
 class Block:
@@ -33,13 +37,15 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def numerics_of(dtype: torch.dtype) -> str:
+def use_numerics(numerics: str) -> None:
     """The tensor cores' profiles define only bfloat16 products, and a bfloat16 model has a few in float32."""
-    return Block.numerics if dtype is torch.bfloat16 else "portable"
+    NATIVE.update(dict.fromkeys(FLOATS, _pools.of_torch("portable")) | {torch.bfloat16: _pools.of_torch(numerics)})
+    Block.numerics = numerics
 
 
 def native(dtype: torch.dtype = torch.float32) -> Kernels:
-    return _pools.of_torch(numerics_of(dtype))
+    """For any other type, kernels that will refuse it."""
+    return NATIVE.get(dtype) or NATIVE[torch.float32]
 
 
 def is_exact(dtype: torch.dtype) -> bool:
@@ -169,7 +175,7 @@ def in_place(kernel: Kernel) -> Kernel:
 
 def is_transformed(*tensors: Tensor | None) -> bool:
     """Whether `torch.func`, forward-mode derivatives or a subclass such as a fake tensor must see each op."""
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return True
     return any(x is not None and torch._C._dispatch_keys(x).has(torch.DispatchKey.Python) for x in tensors)
 
@@ -179,14 +185,10 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def is_plain(*tensors: Tensor | None) -> bool:
     """Whether an op above autograd may read these tensors' memory itself: nothing below it wants to see the call."""
-    records = torch.is_grad_enabled()
+    records = is_grad_enabled()
     for x in tensors:
         if x is not None and (
-            (records and x.requires_grad) or type(x) not in _PLAIN or x.layout is not torch.strided or x.is_neg()
+            (records and x.requires_grad) or type(x) not in _PLAIN or x.layout is not strided or x.is_neg()
         ):
             return False
-    return not (
-        torch.autograd.forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-    )
+    return not (forward_ad._current_level >= 0 or _len_torch_dispatch_stack() or _are_functorch_transforms_active())

@@ -63,8 +63,13 @@ def without_tails(kernel: Kernel, schema: torch.FunctionSchema) -> Kernel:
     places = [place for place, x in enumerate(schema.arguments) if not x.is_out and str(x.type) == "Tensor"]
     out_name = next((x.name for x in schema.arguments if x.is_out), None)
     is_in_place = schema.name.endswith("_")
+    is_unary = places == [0] and out_name is None
 
     def run(*arguments: Any, **options: Any) -> Any:
+        # A shortcut for the activation in a step of decoding.
+        x = arguments[0]
+        if is_unary and isinstance(x, Tensor) and x.is_contiguous() and padded_size(size := x.numel()) == size:
+            return kernel(*arguments, **options)
         args = list(arguments)
         given = [place for place in places if isinstance(args[place], Tensor)]
         if not given:
@@ -78,8 +83,9 @@ def without_tails(kernel: Kernel, schema: torch.FunctionSchema) -> Kernel:
         first = operands[0] if len(operands) == 1 else torch.broadcast_tensors(*operands)[0]
         shape, size = first.shape, first.numel()
         padded = padded_size(size)
-        is_dense = all(x.shape == shape and x.is_contiguous() for x in operands)
-        if size == 0 or (padded == size and is_dense and out_name is None):
+        out = options.get(out_name or "")
+        is_dense = all(x.shape == shape and x.is_contiguous() for x in (operands if out is None else [*operands, out]))
+        if size == 0 or (padded == size and is_dense):
             return kernel(*args, **options)
 
         # As in PyTorch, the result's axes lie in the order of the first operand's.
@@ -88,7 +94,6 @@ def without_tails(kernel: Kernel, schema: torch.FunctionSchema) -> Kernel:
         for place in spread:
             args[place] = args[place].new_ones(padded)
             args[place].as_strided(shape, strides).copy_(operands[spread.index(place)])
-        out = options.get(out_name or "")
         if out_name and out is not None:
             options[out_name] = out.new_empty(0)
         if is_in_place and 0 not in spread:
@@ -103,12 +108,14 @@ def arithmetic(kernel: Kernel, padded: Kernel, uneven: set[tuple[torch.dtype, to
     """A sum, product or quotient is one rounding in either code, unless it has an option such as `alpha`."""
 
     def run(a: Any, b: Any, **options: Any) -> Any:
-        if isinstance(a, Tensor) and (not options or options.keys() == {"out"}):
+        if not options and isinstance(a, Tensor):
             if isinstance(b, Tensor):
-                if (a.dtype, b.dtype) not in uneven:
-                    return kernel(a, b, **options)
-            elif a.dim() and not isinstance(b, complex) and not a.is_complex():
-                return kernel(a, operand(b, a), **options)
+                if not uneven or (a.dtype, b.dtype) not in uneven:
+                    return kernel(a, b)
+            elif a.dtype is torch.float32 and type(b) is float and b:
+                return kernel(a, _constant(b, torch.float32))
+            elif a.ndim and not isinstance(b, complex) and not a.is_complex():
+                return kernel(a, operand(b, a))
         return padded(a, b, **options)
 
     return run

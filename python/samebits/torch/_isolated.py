@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ._dispatch import Kernel, laid_out_like, one_thread, run_allowed, stock_for
+from ._dispatch import Kernel, is_exact, laid_out_like, one_thread, run_allowed, stock_for
 
 
 def fresh(x: Tensor) -> Tensor:
@@ -26,6 +27,19 @@ def channels_first(name: str) -> Kernel:
 
 def on_one_thread(kernel: Kernel) -> Kernel:
     return one_thread()(kernel)
+
+
+def on_the_cpu(name: str) -> Kernel:
+    """For an op whose GPU kernel adds atomically, and so in any order."""
+
+    def run(x: Tensor, *args: Any, **options: Any) -> Any:
+        if all(is_exact(one.dtype) for one in tree_leaves((x, args, options)) if isinstance(one, Tensor)):
+            return NotImplemented
+        args, options = tree_map_only(Tensor, Tensor.cpu, (args, options))
+        results = getattr(torch.ops.aten, name)(x.cpu(), *args, **options)
+        return tree_map_only(Tensor, lambda result: result.to(x.device), results)
+
+    return run
 
 
 def each_item(name: str, x: Tensor, item_axes: int, *args: Any, **options: Any) -> Any:

@@ -97,7 +97,7 @@ def group_norm_backward(
 
 def batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
     *running, is_training, momentum, eps = rest
-    running_mean, running_variance = running or (None, None)
+    running_mean, running_variance = running or [None] * 2
     if x.numel() == 0 or not x.is_floating_point() or (running_mean is None and not is_training):
         return NotImplemented
     wide = by_channel(x)
@@ -108,7 +108,7 @@ def batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
             if kept is not None:
                 kept.copy_(widened(kept) * (1 - momentum) + new.flatten() * momentum)
     else:
-        mean, variance = column(running_mean), column(running_variance)
+        mean, variance = map(column, running)
         centred = wide - mean
     inverse_deviation = (variance + eps).rsqrt()
     scale = inverse_deviation.flatten() if weight is None else inverse_deviation.flatten() * weight

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _softmax
-from ._dispatch import FLOATS, Kernel, is_exact, is_plain, native, widened
+from ._dispatch import NATIVE, Kernel, is_exact, is_plain, native, widened
 
 # The axes of each product's sides.
 SIDES = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
@@ -103,10 +103,10 @@ def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, un
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """PyTorch rounds before the bias only if `x` isn't contiguous, which a slice of a batch of 1 always is."""
-    dtype = x.dtype
-    has_row_bias = bias is None or (bias.shape == weight.shape[:1] and bias.dtype == dtype)
-    if weight.dim() == 2 and has_row_bias and dtype in FLOATS and is_plain(x, weight, bias):
-        return native(dtype).linear(x, weight, bias)
+    kernels = NATIVE.get(x.dtype)
+    has_row_bias = bias is None or (bias.shape == weight.shape[:1] and bias.dtype == x.dtype)
+    if kernels and weight.ndim == 2 and has_row_bias and is_plain(x, weight, bias):
+        return kernels.linear(x, weight, bias)
     if bias is None or weight.dim() != 2 or bias.dim() > 1:
         product = torch.matmul(x, weight.t())
         return product if bias is None else product + bias

@@ -1,7 +1,6 @@
 """Sums and the statistics that are made of them, running totals, and rankings."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -10,7 +9,7 @@ from torch._prims_common import canonicalize_dims
 
 from ._dispatch import FLOATS, Kernel, is_exact, native, widened
 
-Axes: TypeAlias = Sequence[int] | None
+Axes: TypeAlias = list[int] | None
 """None and an empty list mean all."""
 
 

@@ -42,9 +42,11 @@ def decomposed(*names: str) -> dict[str, Kernel]:
 
 _EVERYWHERE = decomposed(*_stock_ops.DECOMPOSED) | _products.KERNELS | _reductions.KERNELS | _softmax.KERNELS
 _EVERYWHERE |= _norms.KERNELS | _convolution.KERNELS | _isolated.KERNELS
+_ONLY_ON_CPU = (_stock_ops.FIXED_ORDER_ON_CPU | _isolated.CPU_KERNELS.keys()) - _stock_ops.FIXED_ORDER_ON_CUDA
+_THROUGH_CPU = {name: _isolated.on_the_cpu(name) for name in _ONLY_ON_CPU}
 KERNELS = {
     "CPU": _EVERYWHERE | _isolated.CPU_KERNELS,
-    "CUDA": _EVERYWHERE | _reductions.CUDA_KERNELS | decomposed("nll_loss2d_forward"),
+    "CUDA": _EVERYWHERE | _THROUGH_CPU | _reductions.CUDA_KERNELS | decomposed("nll_loss2d_forward"),
 }
 """They are registered below autograd, which keeps PyTorch's own derivatives."""
 COMPOSITES = _products.COMPOSITES | _norms.COMPOSITES | _attention.COMPOSITES

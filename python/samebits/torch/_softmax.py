@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._dispatch import FLOATS, Kernel, native, numerics_of, widened
+from ._dispatch import FLOATS, Kernel, native, widened
 
 # A score below this is hidden: the mildest mask in common use adds -10,000.
 HIDDEN = -5000.0
@@ -82,7 +82,7 @@ def claim_weights(a: Tensor) -> bool:
 def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
     """`weights @ values`, with each row's sum counted from its first weight that isn't zero."""
     multiply, keys = native(weights.dtype).matmul, weights.shape[-1]
-    period = SEGMENT if numerics_of(weights.dtype) == "portable" else None
+    period = SEGMENT if native(weights.dtype) is native() else None
     if (period and keys <= period) or weights[..., 0].all():
         return multiply(weights, values)
     if weights.dim() == 2:
