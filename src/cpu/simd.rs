@@ -35,6 +35,20 @@ impl<S: Simd> Words<S> for f32x16<S> {
     }
 }
 
+/// Repeats a statement for each of up to 12 rows. The compiler keeps sums in registers only if it sees every index.
+macro_rules! for_rows {
+    ($row:ident in $rows:ident => $body:expr) => {
+        for_rows!(@ $row, $rows, $body, 0 1 2 3 4 5 6 7 8 9 10 11)
+    };
+    (@ $row:ident, $rows:ident, $body:expr, $($index:literal)*) => {{
+        $(if const { $index < $rows } {
+            let $row: usize = const { $index % $rows };
+            $body;
+        })*
+    }};
+}
+pub(super) use for_rows;
+
 /// No other instruction set here has registers of 32 bytes.
 #[inline(always)]
 pub(super) const fn is_avx2<S: Simd>() -> bool {
@@ -74,9 +88,10 @@ pub(super) fn store<S: Simd>(x: f32x16<S>, values: &mut [f32], start: usize) {
 /// # Safety
 /// Sixteen words at `address` must be readable.
 #[inline(always)]
-pub(super) unsafe fn read<S: Simd>(simd: S, address: *const u32) -> u32x16<S> {
-    // SAFETY: the caller's promise.
-    u32x16::load_array(simd, unsafe { *address.cast() })
+pub(super) unsafe fn read<S: Simd>(_: S, address: *const u32) -> u32x16<S> {
+    const { assert!(size_of::<u32x16<S>>() == 4 * WIDTH) };
+    // SAFETY: the caller's promise. A vector is only its words, and the token proves the instruction set.
+    unsafe { (*address.cast::<Unaligned<u32x16<S>>>()).0 }
 }
 
 /// # Safety
@@ -84,8 +99,13 @@ pub(super) unsafe fn read<S: Simd>(simd: S, address: *const u32) -> u32x16<S> {
 #[inline(always)]
 pub(super) unsafe fn write<S: Simd>(words: u32x16<S>, address: *mut u32) {
     // SAFETY: the caller's promise.
-    unsafe { *address.cast() = words.to_array() };
+    unsafe { *address.cast() = Unaligned(words) };
 }
+
+/// A vector at any address. The library's loads and stores check their addresses in a dev build, which sends every
+/// vector through the stack.
+#[repr(C, packed)]
+struct Unaligned<T>(T);
 
 /// `first`, `first + 1` and so on.
 #[inline(always)]

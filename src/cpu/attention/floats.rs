@@ -8,9 +8,13 @@ use super::{AttentionCall, Unit};
 use crate::cpu::dot::{Dot, Finish, Product, Strip, depth};
 use crate::cpu::isa::vectorize;
 use crate::cpu::layout::Encoding;
+use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::simd::*;
 use crate::numerics::{SEGMENT, TILE};
 use crate::ops::{MAX_HEAD_DIM, PAGE};
+
+/// Memory mustn't stand idle between the two products, so one in this many of the values is prefetched there.
+const EARLY: usize = 4;
 
 /// A tile's pages as the strips of its two products.
 struct TileStrips<'a> {
@@ -20,6 +24,32 @@ struct TileStrips<'a> {
     keys: [Strip; PAGES],
     /// Those of the pages that are seen have been set.
     values: &'a [MaybeUninit<Strip>],
+}
+
+/// The values that the softmax prefetches. They follow the keys that the first product has prefetched.
+struct Early<'a> {
+    keys: &'a [Strip],
+    bytes: Range<usize>,
+    share: usize,
+}
+
+impl<'a> Early<'a> {
+    #[inline(always)]
+    fn new(keys: &'a [Strip], key_bytes: usize, shares: usize) -> Self {
+        let bytes = key_bytes / EARLY;
+        Self { keys, bytes: key_bytes..key_bytes + bytes, share: (bytes as u32).div_ceil(shares as u32) as usize }
+    }
+
+    #[inline(always)]
+    fn prefetch_share(&mut self) {
+        let end = self.bytes.end.min(self.bytes.start + self.share);
+        while self.bytes.start < end {
+            for keys in self.keys {
+                prefetch(keys.ahead.wrapping_add(self.bytes.start), Purpose::Soon);
+            }
+            self.bytes.start += 64;
+        }
+    }
 }
 
 impl AttentionCall<'_> {
@@ -32,6 +62,7 @@ impl AttentionCall<'_> {
     ) {
         let (strip_words, strips) = (self.cache.strip_words, self.width / WIDTH);
         let value_words = PAGE / depth(self.shape.operand) * WIDTH;
+        let (first_ahead, ahead_words) = (strip_words + strip_words / EARLY, value_words - value_words / EARLY);
         let is_square = tile.seen.len() == PAGES && strips.is_multiple_of(PAGES);
         // Clearing room for the longest head would slow every tile.
         let mut values = [MaybeUninit::uninit(); PAGES * MAX_HEAD_DIM / WIDTH];
@@ -42,7 +73,7 @@ impl AttentionCall<'_> {
                     if is_square { (strip % PAGES, strip - strip % PAGES + page) } else { (page, strip) };
                 place.write(Strip {
                     words: head.wrapping_add(strip_words + strip * value_words),
-                    ahead: tile.heads[ahead_page][1].wrapping_add(strip_words + ahead_strip * value_words).cast(),
+                    ahead: tile.heads[ahead_page][1].wrapping_add(first_ahead + ahead_strip * ahead_words).cast(),
                 });
             }
         }
@@ -96,7 +127,8 @@ impl AttentionCall<'_> {
 
         let factors = vectorize!(self.vectors, simd => {
             let highest = self.score(simd, unit, tile.start, queries.clone(), workspace.scores);
-            weigh(highest, encoding, queries.clone(), workspace, partials).to_array()
+            let early = Early::new(&tile.keys[..tile.pages.len()], ahead, queries.len() + 1);
+            weigh(highest, encoding, (queries.clone(), early), workspace, partials).to_array()
         });
 
         let outputs = Product {
@@ -105,7 +137,7 @@ impl AttentionCall<'_> {
             strips,
             runs: tile.pages.len(),
             steps: PAGE / depth,
-            ahead: ahead / strips,
+            ahead: (ahead - ahead / EARLY) / strips,
             out: partials.outputs[queries.start * self.width..queries.end * self.width].as_mut_ptr(),
             out_stride: self.width,
             finish: Finish::Rescale(factors.as_ptr()),
@@ -170,11 +202,12 @@ fn fold_first<S: Simd>(
 fn weigh<S: Simd>(
     highest: f32x16<S>,
     encoding: Encoding,
-    queries: Range<usize>,
+    (queries, mut early): (Range<usize>, Early),
     workspace: &mut Workspace,
     partials: &mut Partials,
 ) -> f32x16<S> {
     let simd = highest.simd;
+    early.prefetch_share();
     let before = load(simd, partials.maxima, queries.start, 0.0);
     let maxima = before.max(highest.ceil());
     store(maxima, partials.maxima, queries.start);
@@ -188,6 +221,7 @@ fn weigh<S: Simd>(
         for page in 0..PAGES {
             weights[page] = attention_weight(f32x16::load_array_ref(simd, &row[page]) - max, encoding.operand());
         }
+        early.prefetch_share();
         *sum = (weights[0] + weights[2]) + (weights[1] + weights[3]);
         let out = out.as_chunks_mut::<WIDTH>().0;
         if encoding == Encoding::Paired {

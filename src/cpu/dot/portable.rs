@@ -24,6 +24,16 @@ pub(super) trait Step<S: Simd> {
     );
 }
 
+/// Whether a tile's sums leave only the four registers that a step needs.
+const fn is_full<S: Simd>(rows: usize, strips: usize) -> bool {
+    is_avx2::<S>() && rows * strips == 6
+}
+
+/// How many strips are widened at once. With few rows it is one, or the tile wouldn't fit 16 registers.
+const fn strips_together<S: Simd>(rows: usize, strips: usize) -> usize {
+    if rows <= 2 || is_full::<S>(rows, strips) { 1 } else { strips }
+}
+
 /// Steps of f32 fused multiply-adds, on pairs of bf16 weights that it widens, or on f32 weights.
 struct Fma<const PAIRS: bool>;
 
@@ -36,27 +46,32 @@ impl<S: Simd, const PAIRS: bool> Step<S> for Fma<PAIRS> {
         x: *const f32,
         w: [*const u32; STRIPS],
     ) {
-        // With few rows, a strip is finished before the next is widened, or the tile wouldn't fit 16 registers.
-        let is_full = is_avx2::<S>() && ROWS * STRIPS == 6;
-        let (simd, together) = (sums[0][0].simd, if ROWS <= 2 || is_full { 1 } else { STRIPS });
-        for first in 0..STRIPS / together {
-            for k in 0..1 + usize::from(PAIRS) {
-                if is_full {
-                    // No register is left to keep an operand for later. This makes the compiler read it again.
-                    compiler_fence(Ordering::SeqCst);
-                }
-                for (row, sums) in sums.iter_mut().enumerate() {
-                    // SAFETY: the caller's promise.
-                    let x = splat(simd, unsafe { *x.wrapping_add(row * SEGMENT + k) });
-                    for strip in first * together..(first + 1) * together {
-                        // SAFETY: the caller's promise.
-                        let w = unsafe { read(simd, w[strip]) };
-                        let w = if PAIRS { unpair(w)[k] } else { f32x16::from_words(w) };
-                        sums[strip] = x.mul_add_precise(w, sums[strip]);
+        let (simd, together) = (sums[0][0].simd, const { strips_together::<S>(ROWS, STRIPS) });
+        /// Operand `$k` of the step, for the strips from `$first` on. A dev build wouldn't unroll a loop over these.
+        macro_rules! take {
+            ($(($first:literal, $k:literal)),*) => {$(
+                if const { $first < STRIPS / strips_together::<S>(ROWS, STRIPS) && (PAIRS || $k == 0) } {
+                    if const { is_full::<S>(ROWS, STRIPS) } {
+                        // No register is left to keep an operand for later. This makes the compiler read it again.
+                        compiler_fence(Ordering::SeqCst);
                     }
+                    let mut weights = [splat(simd, 0.0); STRIPS];
+                    for strip in $first..$first + together {
+                        // SAFETY: the caller's promise.
+                        let words = unsafe { read(simd, w[strip]) };
+                        weights[strip] = if PAIRS { unpair(words)[$k] } else { f32x16::from_words(words) };
+                    }
+                    for_rows!(row in ROWS => {
+                        // SAFETY: the caller's promise. Only this operand is read, and in a way that a dev build checks once.
+                        let x = splat(simd, f32::from_ne_bytes(unsafe { (*x.cast::<[[[u8; 4]; SEGMENT]; ROWS]>())[row][$k] }));
+                        for strip in $first..$first + together {
+                            sums[row][strip] = x.mul_add_precise(weights[strip], sums[row][strip]);
+                        }
+                    });
                 }
-            }
+            )*};
         }
+        take!((0, 0), (0, 1), (1, 0), (1, 1), (2, 0), (2, 1), (3, 0), (3, 1));
     }
 }
 
@@ -114,17 +129,15 @@ pub(super) unsafe fn chains<S: Simd, T: Step<S>, const ROWS: usize, const STRIPS
                 }
                 let mut words = [std::ptr::null(); STRIPS];
                 for strip in 0..STRIPS {
-                    words[strip] = strips[strip].words.wrapping_add(step * WIDTH);
+                    words[strip] = strips[strip].words.wrapping_add(step.wrapping_mul(WIDTH));
                 }
                 T::step(&mut sums, x, words);
                 x = x.wrapping_add(T::X_STEP);
-                ahead += tile.ahead_step;
+                ahead = ahead.wrapping_add(tile.ahead_step);
             }
         }
-        for (row, sums) in sums.iter().enumerate() {
-            for (strip, &sum) in sums.iter().enumerate() {
-                finish.write(sum, row, out.wrapping_add(row * out_stride + strip * WIDTH));
-            }
-        }
+        for_rows!(row in ROWS => for strip in 0..STRIPS {
+            finish.write(sums[row][strip], row, out.wrapping_add(row * out_stride + strip * WIDTH));
+        });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use super::tile::{Step, for_rows};
+use super::tile::Step;
 use super::{Kernels, STEP};
 use crate::cpu::simd::*;
 use crate::numerics::SEGMENT;

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use fearless_simd::i16x32;
 
 use super::quantise::{BLOCKS, quantise};
+use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::simd::*;
 use crate::numerics::SEGMENT;
 use crate::numerics::integer::{BLOCK, Grouping, Quantised};
@@ -133,6 +134,14 @@ impl Records {
         // SAFETY: the caller's promise.
         let (floats, record) =
             unsafe { (&*self.floats.add(segment * self.capacity + row), &mut *self.record(row, segment)) };
+        // Other cores have read the old records, and must give them up.
+        let wide_bytes = if self.has_wide_records::<S>() { size_of::<WideRecord>() } else { 0 };
+        for line in 0..size_of::<Record>() / 64 {
+            prefetch(self.record(row, segment).wrapping_byte_add(64 * line), Purpose::Write);
+        }
+        for line in 0..wide_bytes / 64 {
+            prefetch(self.wide_record(row, segment).wrapping_byte_add(64 * line), Purpose::Write);
+        }
         let (bytes, scales) = quantise(simd, floats, len, self.grouping, false);
         let (mut halves, mut products) = (bytes, bytes);
         for (index, bytes) in bytes.into_iter().enumerate() {

@@ -115,20 +115,6 @@ fn to_floats<S: Simd>(integers: u32x16<S>) -> f32x16<S> {
     integers.bitcast::<i32x16<S>>().to_float()
 }
 
-/// Repeats a statement for each row. The compiler keeps sums in registers only if it sees every index.
-macro_rules! for_rows {
-    ($row:ident in $rows:ident => $body:expr) => {
-        for_rows!(@ $row, $rows, $body, 0 1 2 3 4 5 6 7)
-    };
-    (@ $row:ident, $rows:ident, $body:expr, $($index:literal)*) => {{
-        $(if const { $index < $rows } {
-            let $row: usize = const { $index % $rows };
-            $body;
-        })*
-    }};
-}
-pub(super) use for_rows;
-
 /// What a kernel takes for granted about its tiles. A shape spares it the branches of `ANY`.
 pub(super) mod shape {
     pub const ANY: u8 = 0;
