@@ -110,6 +110,7 @@ unsafe fn kernel<S: Token, const PAIRS: bool, const ROWS: usize, const STRIPS: u
 /// # Safety
 /// The tile must be valid for `ROWS` rows and `STRIPS` strips, and the CPU must have the step's instructions.
 #[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "in a dev build an iterator would take the sums out of their registers")]
 pub(super) unsafe fn chains<S: Simd, T: Step<S>, const ROWS: usize, const STRIPS: usize>(simd: S, tile: &Tile) {
     let Product { mut x, w, strips, runs, steps, out, out_stride, finish, .. } = tile.product;
     let (mut sums, mut next_x) = ([[splat(simd, 0.0); STRIPS]; ROWS], x.wrapping_add(ROWS * SEGMENT));
