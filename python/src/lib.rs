@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 use samebits::Error;
 
 /// A Python exception, which `?` also makes from the library's errors.
-struct Raised(PyErr);
+pub struct Raised(PyErr);
 
 type Result<T> = std::result::Result<T, Raised>;
 

@@ -10,7 +10,7 @@ import pytest
 
 PACKAGE = [sys.executable, "-m", "samebits"]
 TINY = ["--model", "random:tiny", "--device", "cpu"]
-AUDIT = ["audit", *TINY, "--runs", "8", "--max-tokens", "2", "--max-batch", "4"]
+AUDIT = ["audit", *TINY, "--runs", "20", "--max-tokens", "4", "--max-batch", "8"]
 
 
 @pytest.fixture(params=["package", "binary"])
@@ -39,7 +39,7 @@ def test_output_and_status_are_the_binarys(command, arguments, status):
 
 def test_a_report_repeats_the_commands_flags_and_not_pythons():
     report = json.loads(subprocess.run([*PACKAGE, *AUDIT, "--json"], capture_output=True, check=True).stdout)
-    assert report["command"].startswith("samebits audit ") and "--runs=8" in report["command"]
+    assert report["command"].startswith("samebits audit ") and "--runs=20" in report["command"]
 
 
 def test_a_files_name_need_not_be_utf_8(program, tmp_path):
