@@ -1,13 +1,16 @@
-"""Times the installed package against stock PyTorch, transformers and the command. docs/python.md has the results."""
+"""Times the installed package against stock PyTorch, transformers and the command. docs/performance.md has the results."""
 
 import argparse
 import functools
+import itertools
 import json
 import statistics
 import subprocess
+import sys
 import time
 import timeit
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,7 +46,8 @@ def calls(_: argparse.Namespace) -> None:
         x, heads = library.ones((4, 16), dtype=library.float32), library.ones((1, 2, 4, 16), dtype=library.float32)
         ops: list[tuple[Any, ...]] = [(kernels.matmul, x, x.T), (kernels.rms_norm, x, x[0]), (kernels.sum, x, 1)]
         ops += [(kernels.softmax, x), (kernels.attention, heads, heads, heads)]
-        for op, *args in [*ops, (kernels.sample, x[:1], samebits.SamplingParams(seed=1))]:
+        sample = functools.wraps(kernels.sample)(functools.partial(kernels.sample, output_token_ids=[[]]))
+        for op, *args in [*ops, (sample, x[:1], samebits.SamplingParams(seed=1))]:
             seconds = statistics.median(timeit.repeat(functools.partial(op, *args), number=1000, repeat=9)) / 1000
             print(f"{library.__name__} {op.__name__}: {seconds * 1e6:.1f} us")
 
@@ -83,17 +87,30 @@ def engine(args: argparse.Namespace) -> None:
             print("batch {}: Model {:.0f}, command {:.0f}, transformers {:.0f} tokens/s".format(batch, *rates))
 
 
+def training(args: argparse.Namespace) -> None:
+    """A trainer's work with `Policy` and with stock transformers. Each side has its own process, for its peak memory."""
+    program = [sys.executable, str(Path(__file__).parents[2] / "scripts/gpu/training_job.py")]
+    for dtype, (batch, length, tokens) in itertools.product(args.dtypes, args.work):
+        where = {"model": args.model, "devices": ("cpu", "cpu"), "dtype": dtype, "rounds": args.rounds}
+        work = {"prompts": prompts(max(batch // 8, 1), length).tolist(), "samples": min(batch, 8), "tokens": tokens}
+        for profile in ("portable", None):
+            report = subprocess.check_output(program, input=json.dumps(where | work | {"profile": profile}), text=True)
+            figures = ", ".join(f"{name} {figure:.4g}" for name, figure in json.loads(report).items())
+            print(f"{dtype}, {batch} x ({length} + {tokens}), {'ours' if profile else 'stock'}: {figures}", flush=True)
+
+
 def seconds(job: Callable[[torch.Tensor], object], ids: torch.Tensor) -> float:
     time.sleep(0.3)  # PyTorch's threads spin for 0.2 s after its last op.
     return timeit.timeit(lambda: job(ids), number=1)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (calls, context, engine)}
+    parts = {part.__name__: part for part in (calls, context, engine, training)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--command", default="samebits", help="the command's path")
+    parser.add_argument("--model", default=NAME, help="for training")
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
     parser.add_argument(
         "--work",

@@ -6,10 +6,13 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._types import Numerics, Prompt, Receipt, SamplingParams, Score, Verdict
+
+if TYPE_CHECKING:
+    from .torch._stored import Weights
 
 CHAT_KEYS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort")
 """The arguments of `generate` that are keys of each prompt's request."""
@@ -111,6 +114,17 @@ class Model:
         )
         return {**json.loads(report), "text": text}
 
+    def load_weights(self, weights: "Weights", *, save: str | os.PathLike[str] | None = None) -> None:
+        """Replaces the weights in place, from a transformers or PEFT model or from a `state_dict`, on any device.
+
+        Each is rounded to the type that the checkpoint stores, after any LoRA adapters are merged. A wrong name or
+        shape changes nothing. `save` names a new folder for the checkpoint, from which later receipts can be verified.
+        """
+        from .torch._stored import stored_tensors
+
+        tensors = stored_tensors(weights, self._engine.stored_tensors(), self._engine.own_name)
+        self._engine.load_weights(tensors, None if save is None else os.fspath(save))
+
     def score(self, prompts: Prompt | Iterable[Prompt]) -> list[Score]:
         """The log-probability of each next token of one prompt or many. Text gets no chat template."""
         lines = self._engine.score([to_json(prompt) for prompt in batch(prompts)])
@@ -176,9 +190,12 @@ def request_lines(
     """Each prompt with its parameters and those in `chat`, as a line of a file of prompts."""
     shared = to_json({name: value for name, value in (chat or {}).items() if value is not None})[1:-1]
 
-    def line(prompt: object, params: SamplingParams) -> str:
+    def members_of(params: SamplingParams) -> str:
         if not keep_going:
             _native.check_params(params)
+        return params._json()[1:-1]
+
+    def line(prompt: object, params: SamplingParams) -> str:
         try:
             text = to_json(prompt)
         except (TypeError, ValueError, RecursionError):
@@ -186,11 +203,13 @@ def request_lines(
                 raise
             # The parser refuses this in the prompt's place, and quotes it.
             text = json.dumps({"type": type(prompt).__name__})
-        members = [f'"prompt": {text}', params._json()[1:-1], shared]
+        members = [f'"prompt": {text}', stated[id(params)], shared]
         return "{" + ", ".join(filter(None, members)) + "}"
 
     items = batch(prompts)
-    return [line(*pair) for pair in zip(items, for_each(params, len(items)), strict=True)]
+    each = for_each(params, len(items))
+    stated = {key: members_of(one) for key, one in {id(one): one for one in each}.items()}
+    return [line(*pair) for pair in zip(items, each, strict=True)]
 
 
 def framing_json(

@@ -28,7 +28,7 @@ pub struct Kernels {
 impl Kernels {
     #[new]
     #[pyo3(signature = (numerics, openmp=None))]
-    pub fn new(numerics: &str, openmp: Option<[usize; 2]>) -> Result<Self> {
+    pub(crate) fn new(numerics: &str, openmp: Option<[usize; 2]>) -> Result<Self> {
         if let Some(addresses) = openmp {
             // SAFETY: the package's one caller looks these up in PyTorch's library.
             unsafe { openmp::adopt(addresses) };
@@ -174,7 +174,7 @@ impl Kernels {
     }
 
     /// Runs `op` on the device and the stream of `array`.
-    pub fn run<T: Send>(
+    pub(crate) fn run<T: Send>(
         &self,
         py: Python<'_>,
         &Borrowed { target, stream, .. }: &Borrowed,

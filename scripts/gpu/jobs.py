@@ -42,6 +42,8 @@ class Jobs:
     results: list[Result] = field(default_factory=list)
     # Of each job, in int8 or not.
     digests: dict[tuple[Job, bool], list[str]] = field(default_factory=dict)
+    # What training_job.py reported for our side and for stock transformers.
+    training: tuple[dict[str, float], dict[str, float]] | None = None
 
     @property
     def setup(self) -> Setup:
@@ -132,6 +134,18 @@ class Jobs:
         self.machine.require_torch("transformers", "samebits")
         stock, invariant = self.transformers(STOCK), self.transformers(INVARIANT, profile=self.setup.profile)
         return f"{stock / invariant:.2f} times the speed of stock transformers"
+
+    def time_training(self) -> str:
+        self.machine.require_torch("transformers", "samebits")
+        job, setup, sizes = self.sizes.training_job, self.setup, self.sizes
+        where = {"model": sizes.training_config, "devices": (self.machine.device, self.machine.torch_device)}
+        work = {"dtype": "bfloat16", "prompts": job.prompts(), "samples": sizes.training_samples, "tokens": job.tokens}
+        ours, stock = (
+            self.machine.program("training_job.py", setup, **where, **work, profile=profile)
+            for profile in (setup.profile, None)
+        )
+        self.training = ours, stock
+        return f"no gap; a step took {ours['step_seconds']:.1f} s, and {stock['step_seconds']:.1f} s with transformers"
 
     def sweep_limits(self) -> str:
         job, rows = self.sizes.sweep_job, self.sizes.few_rows

@@ -54,6 +54,10 @@ class Sizes:
     transformers_job: Job
     # The shape of that job's model, as a configuration of transformers.
     transformers_config: dict[str, Any]
+    # Each of its requests is sampled this many times, by a model with random weights of this configuration.
+    training_job: Job
+    training_samples: int
+    training_config: dict[str, Any]
 
     @property
     def blocks_model(self) -> str:
@@ -99,6 +103,9 @@ FULL = Sizes(
     ],
     transformers_job=Job("random:qwen3-8b", 32, 128, 128),
     transformers_config=qwen3(36, 4096, 12288, (32, 8, 128), 151_936),
+    training_job=Job("Qwen3-0.6B's shape", 4, 128, 256),
+    training_samples=8,
+    training_config=qwen3(28, 1024, 3072, (16, 8, 128), 151_936),
 )
 SMALL = Sizes(
     small_matmuls=["32x64"],
@@ -123,4 +130,7 @@ SMALL = Sizes(
     sweep=["--max-batch 2 --chunk 4 --mixed-chunk 2"],
     transformers_job=Job("random:tiny", 2, 5, 3),
     transformers_config=qwen3(2, 128, 384, (4, 2, 32), 259),
+    training_job=Job("a tiny shape", 1, 3, 2),
+    training_samples=2,
+    training_config=qwen3(1, 64, 128, (2, 1, 32), 259),
 )

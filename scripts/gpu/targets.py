@@ -123,3 +123,17 @@ def judge_jobs(results: list[Result], sizes: Sizes) -> list[Target]:
         Target("generate, against transformers, compiled", 1, "x", ratio(short, COMPILED, WITH_RECEIPTS)),
         Target("transformers under batch_invariant, against stock", 0.9, "x", ratio(short, STOCK, INVARIANT)),
     ]
+
+
+def judge_training(sides: tuple[dict[str, float], dict[str, float]] | None) -> list[Target]:
+    ours, stock = sides or ({}, {})
+    passes, peaks, steps = (
+        ours[key] / stock[key] if sides else None for key in ("pass_seconds", "peak_bytes", "step_seconds")
+    )
+    loads = ours["load_seconds"] / ours["reload_seconds"] if sides else None
+    return [
+        Target("Policy's forward and backward, against transformers' time", 1.1, "x", passes, at_most=True),
+        Target("Policy's forward and backward, against transformers' memory", 1.1, "x", peaks, at_most=True),
+        Target("a step with rollouts, against transformers' speed", 2, "x", steps and 1 / steps),
+        Target("load_weights from transformers, against a reload's time", 0.5, "x", loads, at_most=True),
+    ]

@@ -34,7 +34,7 @@ impl TokenMask {
 
     /// The bits of 32 tokens.
     #[inline]
-    pub(crate) fn word(&self, index: usize) -> u32 {
+    pub fn word(&self, index: usize) -> u32 {
         self.0.get(index).copied().unwrap_or(0)
     }
 }

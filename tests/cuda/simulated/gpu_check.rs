@@ -24,7 +24,8 @@ fn gpu_check_runs_every_stage_that_needs_no_hardware_and_tries_every_candidate()
 
     // `python` runs too, if this Python has the package.
     let skipped = names("stages", |stage| stage["status"] != "passed" && stage["name"] != "python");
-    assert_eq!(skipped, ["peers", "memcheck", "racecheck", "tensors", "compiled", "batch-invariant"], "{report}");
+    let need_hardware = ["peers", "memcheck", "racecheck", "tensors", "compiled", "batch-invariant", "policy"];
+    assert_eq!(skipped, need_hardware, "{report}");
     let unmeasured = names("targets", |target| target["figure"].is_null());
     let needs_torch =
         |name: &&str| ["Triton", "flash", "in f32", "transformers"].iter().any(|peer| name.contains(peer));
