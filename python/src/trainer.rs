@@ -28,8 +28,8 @@ pub struct Trainer {
     /// Calls take turns, so this holds just one device for each target.
     kernels: Kernels,
     workspaces: Mutex<Vec<(Target, Workspace)>>,
-    /// The sampler's checkpoint and its revision, if it is known.
-    checkpoint: Option<(String, Option<String>)>,
+    /// The sampler's, if it is known.
+    checkpoint: Option<Checkpoint>,
     tokenizer: OnceLock<samebits::Result<Tokenizer>>,
 }
 
@@ -45,6 +45,10 @@ impl Trainer {
     ) -> Result<Self> {
         let (kernels, operand) = (Kernels::new(numerics, openmp)?, if is_wide { Operand::F32 } else { Operand::Bf16 });
         let instructions = Instructions::new(config, operand, numerics.parse()?)?;
+        let open =
+            |(name, revision): (String, _)| Checkpoint::open_with(&name, &OpenOptions { revision, on_download: None });
+        let checkpoint = checkpoint.map(open).transpose()?;
+        checkpoint.iter().try_for_each(|checkpoint| instructions.check_same_as(checkpoint))?;
         Ok(Self { instructions, kernels, workspaces: Mutex::default(), checkpoint, tokenizer: OnceLock::new() })
     }
 
@@ -82,6 +86,13 @@ impl Trainer {
         self.on_device_of(py, &out, |workspace, kernels| {
             workspace.run(kernels, (&self.instructions, index), (&reads, &weights), array)
         })
+    }
+
+    fn swiglu<'py>(&self, gate: &Object<'py>, up: &Object<'py>, out: &Object<'py>) -> Result<()> {
+        let (py, out) = (out.py(), Borrowed::new(out)?);
+        let mut held = Held { beside: &out, borrows: Vec::new() };
+        let (gate, up, array) = (held.one(gate)?, held.one(up)?, &out.array);
+        self.on_device_of(py, &out, |_, kernels| kernels.swiglu(&gate, &up, array))
     }
 
     /// For each row, what is listed of the model's own distribution. With `receipts`, whose outputs the rows are, also
@@ -160,8 +171,7 @@ impl Trainer {
     fn draws(&self, receipt: &Receipt) -> samebits::Result<impl Iterator<Item = samebits::Result<Draw>> + use<>> {
         let load = || {
             let unknown = || Error::Request("a structured output needs the sampler_checkpoint's tokenizer".into());
-            let (name, revision) = self.checkpoint.clone().ok_or_else(unknown)?;
-            Tokenizer::load(&Checkpoint::open_with(&name, &OpenOptions { revision, on_download: None })?)
+            Tokenizer::load(self.checkpoint.as_ref().ok_or_else(unknown)?)
         };
         let tokenizer = receipt.sampling.structured_outputs.as_ref().map(|_| self.tokenizer.get_or_init(load).as_ref());
         receipt.draws(self.instructions.vocabulary(), tokenizer.transpose().map_err(Clone::clone)?)

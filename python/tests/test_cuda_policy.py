@@ -13,10 +13,11 @@ from training import FAMILIES, TINY, assert_no_gap, bits, load, sample, update
 
 from samebits import Model
 from samebits.torch import Policy
+from samebits.torch.policy._primitives import Like
 
 
 class OnGpu:
-    """The native trainer, given a copy of each tensor in the simulated GPU's memory, as PyTorch's CUDA tensors are."""
+    """Native code, given a copy of each tensor in the simulated GPU's memory, as PyTorch's CUDA tensors are."""
 
     def __init__(self, native):
         self.native = native
@@ -25,14 +26,15 @@ class OnGpu:
         def move(x):
             if isinstance(x, list | tuple):
                 return type(x)(map(move, x))
+            x = x.new_empty([0]) if isinstance(x, Like) else x
             return StreamArray(x.detach()) if isinstance(x, torch.Tensor) else x
 
         def call(*args):
             moved = move(args)
             result = getattr(self.native, name)(*moved)
-            if name in ("run", "rotations"):
+            if name in ("run", "rotations", "swiglu"):
                 args[-1].copy_(moved[-1].cpu())
-            return result
+            return result.cpu() if isinstance(result, StreamArray) else result
 
         return call
 
@@ -40,7 +42,8 @@ class OnGpu:
 def on_gpu(policy):
     simulated.start()
     StreamArray.stream = simulated.make("cuStreamCreate", 1)
-    policy._forward.native = OnGpu(policy._forward.native)
+    forward = policy._forward
+    forward.native, forward.kernels = OnGpu(forward.native), OnGpu(forward.kernels)
     return policy
 
 

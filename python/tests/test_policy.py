@@ -166,7 +166,8 @@ def test_the_gradients_of_sampled_and_top_log_probabilities_are_those_of_transfo
     processors = t.LogitsProcessorList([penalty, t.TemperatureLogitsWarper(0.7), t.TopKLogitsWarper(9)])
     bias = torch.zeros(model.config.vocab_size).index_put((torch.tensor([7, 5]),), torch.tensor([3.0, -torch.inf]))
     for step, logits in enumerate(model(ids[:, :-1]).logits[0, 149:]):
-        sampled = processors(ids[:, : 150 + step], (logits + bias)[None])[0].log_softmax(0)
+        # The penalty would count the gradient of a repeated token twice.
+        sampled = processors(ids[:, : 150 + step].unique()[None], (logits + bias)[None])[0].log_softmax(0)
         listed = sampled[ids[0, 150 + step]][None], sampled.topk(2).values, logits.log_softmax(0).topk(2).values
         rows.append(torch.cat(listed))
     torch.testing.assert_close(torch.cat(tables, 1), torch.stack(rows), rtol=0, atol=1e-4)
@@ -239,6 +240,47 @@ def test_wrong_weights_are_refused_and_change_nothing():
     assert sample(engine) == before
     engine.load_weights({f"module._orig_mod.{name}": x for name, x in good.items()})
     assert sample(engine) != before
+
+
+@pytest.mark.parametrize(
+    "family, change, message",
+    [
+        ("mixtral", {"num_experts_per_tok": 1}, "the top_k of experts, which is 1"),
+        ("llama", {"rms_norm_eps": 0.01}, "the epsilon of attention_norm"),
+        ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}, "its RoPE"),
+        ("llama", {"num_hidden_layers": 1}, "its layers"),
+        ("llama", {"vocab_size": 300, "ignore_mismatched_sizes": True}, "the width of logits"),
+    ],
+)
+def test_a_config_that_is_not_the_samplers_is_refused(family, change, message):
+    with pytest.raises(ValueError, match=message):
+        Policy(load(family, **change))
+
+
+@pytest.mark.parametrize("setting", ["modules_to_save", "targets"])
+def test_a_tied_sampler_takes_an_adapter_only_if_that_keeps_the_tie(setting):
+    with pytest.raises(ValueError, match="ensure_weight_tying"):
+        Policy(with_lora(load("llama"), **{setting: ["lm_head"]}))
+    options = {"targets": ["q_proj"], setting: ["embed_tokens", "lm_head"]}
+    policy, engine = Policy(with_lora(load("llama"), ensure_weight_tying=True, **options)), engine_of("llama")
+    for _ in range(2):
+        engine.load_weights(policy)
+        update(policy, assert_no_gap(policy, sample(engine)))
+
+
+def test_a_copy_is_a_policy_of_its_own_and_the_default_type_changes_no_gradient():
+    policy = Policy(load("qwen3_next"))
+    (receipt,) = sample(engine_of("qwen3_next"), [9], repetition_penalty=1.3, temperature=0.7)
+    expected, other = gradients(policy, policy.replay(receipt)[0].processed_logprobs), copy.deepcopy(policy)
+    update(policy, policy([[1, 2, 3]])[0])
+    incoming = torch.randn(6, generator=torch.Generator().manual_seed(0))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        other.zero_grad()
+        other([receipt])[0].processed_logprobs.backward(incoming)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert distance({name: x.grad for name, x in other.named_parameters()}, expected) == 0
 
 
 def test_bad_input_is_refused_by_name():

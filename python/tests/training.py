@@ -49,7 +49,7 @@ def gradients(model, logprobs):
     """Of a sum in which each token has a weight of its own."""
     model.zero_grad()
     logprobs.backward(torch.randn(logprobs.shape, generator=torch.Generator().manual_seed(0)))
-    return {name: x.grad.float() for name, x in model.named_parameters() if x.grad is not None}
+    return {name: x.grad.float().clone() for name, x in model.named_parameters() if x.grad is not None}
 
 
 def stock_logprobs(model, batch):

@@ -18,6 +18,11 @@ WRAPPERS = re.compile(r"^module\.|(?<![^.])_orig_mod\.")
 # transformers fuses the experts that these checkpoints store apart.
 EXPERT = re.compile(r"(?P<module>.*\.experts)\.(?P<expert>\d+)\.(?P<matrix>\w+)\.weight")
 HALVES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
+OUTPUT = "lm_head.weight"
+UNTIED = (
+    f"the sampler ties its embedding to its output matrix, but {OUTPUT!r} is a matrix of its own here; "
+    "with PEFT, adapt both and set ensure_weight_tying=True, or adapt neither"
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,6 +54,12 @@ class Source:
 
     def with_tensors(self, tensors: Iterator[Tensor]) -> Self:
         return dataclasses.replace(self, tensors=tuple(next(tensors) for _ in self.tensors))
+
+
+class Wrapper(nn.Module):
+    """A module that adds nothing to the names of its model's tensors."""
+
+    model: Any
 
 
 class Sources:
@@ -86,16 +97,17 @@ class Sources:
         """A tensor that nothing asked for would be lost, unless it is the second name of a tied matrix."""
         used = [source for name, source in self.all.items() if name not in self.unused]
         for name, source in self.unused.items():
-            may_be_tied = name in ("lm_head.weight", "model.embed_tokens.weight", "wte.weight")
-            if not may_be_tied:
+            if name != OUTPUT:
                 raise ValueError(f"the weight {name!r} is unexpected: the model has no use for it")
-            if not any(are_equal(source, other) for other in used):
-                raise ValueError(f"the model ties its embedding to its output matrix, but {name!r} differs")
+            alike = (other for other in used if other.base.shape == source.base.shape)
+            if not any(are_equal(source, other) for other in alike):
+                raise ValueError(UNTIED)
 
 
 def are_equal(first: Source, second: Source) -> bool:
-    pairs = zip(first.tensors, second.tensors, strict=False)
-    return first.scales == second.scales and all(a.is_set_to(b) or torch.equal(a, b) for a, b in pairs)
+    if not first.scales and not second.scales and first.base.is_set_to(second.base):
+        return True
+    return torch.equal(first.stored(torch.float32), second.stored(torch.float32))
 
 
 def stored_tensors(
@@ -127,7 +139,9 @@ def of_state_dict(weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Source]]
 def walk(module: Any, prefix: str) -> Iterator[tuple[str, Source]]:
     """The tensors of a module's state_dict. PEFT's wrappers give way to what their forward pass would use now."""
     peft: Any = sys.modules.get("peft")
-    if peft and isinstance(module, peft.PeftModel):
+    if isinstance(module, Wrapper):
+        yield from walk(module.model, prefix)
+    elif peft and isinstance(module, peft.PeftModel):
         if module.active_peft_config.is_prompt_learning:
             raise ValueError(f"of PEFT's methods only LoRA is supported, not {module.active_peft_config.peft_type}")
         yield from walk(module.get_base_model(), prefix)
@@ -137,7 +151,7 @@ def walk(module: Any, prefix: str) -> Iterator[tuple[str, Source]]:
         yield from walk(copies[0] if copies else module.original_module, prefix)
     elif peft and isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
         if not isinstance(module, peft.tuners.lora.Linear | peft.tuners.lora.Embedding):
-            raise ValueError(f"{prefix[:-1]} has an adapter that is not LoRA on a linear layer or an embedding")
+            raise NotImplementedError(f"{prefix[:-1]} has an adapter that is not LoRA on a linear layer or an embedding")
         for name, source in walk(module.get_base_layer(), prefix):
             yield name, with_adapters(source, module, name) if name == f"{prefix}weight" else source
     else:

@@ -1,4 +1,4 @@
-//! Moving whole arrays to and from tensors and packed weights, for ops that have no form on arrays.
+//! What a trainer needs besides: whole arrays to and from tensors and packed weights, and an activation alone.
 
 use std::borrow::BorrowMut;
 
@@ -36,6 +36,15 @@ impl<D: BorrowMut<Device>> Kernels<D> {
         }
         self.release(plain);
         Ok(())
+    }
+
+    /// SiLU(gate) * up, for matrices.
+    pub fn swiglu(&mut self, gate: &Array, up: &Array, out: &Array) -> Result<()> {
+        require_floats("swiglu", [gate, up, out])?;
+        let [gate, up, out] = [gate, up, out].map(|array| array.rows_of(array.axes.len().min(1)));
+        self.read(&up?, (Role::Gain, Format::Plain), |kernels, up| {
+            kernels.map((&gate?, Format::Plain), &out?, |kernels, gate, out| kernels.device().swiglu(gate, up, out))
+        })
     }
 
     /// Every element of an array of floats, on the host.

@@ -16,10 +16,11 @@ use super::layout::{CacheLayout, PageTable};
 use super::load::{Packed, Present, values_as_used};
 use super::program::{Action, Instruction, Phase, Program};
 use super::split::Share;
+use crate::checkpoint::Checkpoint;
 use crate::checkpoint::description::{Description, MatrixSpec, VectorForm, VectorSpec};
 use crate::device::arrays::{Array, Kernels, WeightArrays};
 use crate::ops::{
-    CacheShape, Format, KvCache, KvShape, Outcome, PAGE, Readout, Recurrence, Sequence, Shape, Tensor, Weights,
+    CacheShape, Format, KvCache, KvShape, Outcome, PAGE, Readout, Recurrence, Sequence, Shape, Storage, Tensor, Weights,
 };
 use crate::{Device, Error, Numerics, Operand, Result};
 
@@ -67,9 +68,14 @@ impl Instructions {
     /// Those of the model that the text of a config.json describes, whose matmuls take this `operand`.
     pub fn new(config: &str, operand: Operand, numerics: Numerics) -> Result<Self> {
         numerics.require(operand)?;
-        let mut description = Description::of_config(config)?;
+        Ok(Self::of(Description::of_config(config)?, operand))
+    }
+
+    fn of(mut description: Description, operand: Operand) -> Self {
         // A trainer has a name for the output matrix, even if it is the embedding.
         description.tied = false;
+        // Its experts are floats, even if the checkpoint's are in MXFP4.
+        description.matrices_mut().for_each(|matrix| matrix.storage = Storage::Bf16);
         if operand == Operand::F32 {
             description.widen();
         }
@@ -82,12 +88,23 @@ impl Instructions {
             _ => None,
         };
         let states = list.iter_mut().map(take_layer).collect();
-        Ok(Self { description, program, list, states })
+        Self { description, program, list, states }
     }
 
     /// What the instructions call a tensor of the model's; `None` for one that text doesn't need.
     pub fn own_name(&self, name: &str) -> Option<String> {
         self.description.own_name(name)
+    }
+
+    /// Refuses a checkpoint whose config describes another forward pass.
+    pub fn check_same_as(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let Some(difference) = self.first_difference(&Self::of(checkpoint.description().clone(), Operand::Bf16)) else {
+            return Ok(());
+        };
+        Err(Error::Request(format!(
+            "the model's config differs from that of {} in {difference}; save the model, and load the sampler from there",
+            checkpoint.name()
+        )))
     }
 
     /// The count of logits in a row.

@@ -52,6 +52,25 @@ impl Instructions {
         })
     }
 
+    /// The first thing besides its weights that makes another's result differ.
+    pub(super) fn first_difference(&self, other: &Self) -> Option<String> {
+        if self.program.ropes != other.program.ropes {
+            return Some("its RoPE".into());
+        } else if self.list.len() != other.list.len() {
+            return Some("its layers".into());
+        }
+        let settings = |of: &Self, &Instruction { index, action, output, .. }: &Instruction| {
+            let (kind, mut options) = of.options(index, action);
+            (options["kind"], options["width"]) = (kind.into(), of.program.buffers[output].cols.into());
+            options
+        };
+        self.list.iter().zip(&other.list).find_map(|(own, others)| {
+            let (ours, theirs) = (settings(self, own), settings(other, others));
+            let (name, value) = ours.as_object()?.iter().find(|&(name, value)| theirs[name] != *value)?;
+            Some(format!("the {name} of {}, which is {value}, not {}", own.op, theirs[name]))
+        })
+    }
+
     fn describe(&self, instruction: &Instruction) -> Value {
         let (&Instruction { index, layer, action, output, .. }, program) = (instruction, &self.program);
         let (kind, options) = self.options(index, action);

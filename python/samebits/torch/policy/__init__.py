@@ -14,7 +14,7 @@ from torch import Tensor
 from ... import _native, _pools
 from ..._model import to_json
 from ..._types import Numerics, Receipt
-from .._stored import Sources
+from .._stored import OUTPUT, UNTIED, Sources, Wrapper
 from ._forward import Forward
 from ._head import Question, read_out
 from ._weights import Weights
@@ -34,7 +34,7 @@ class Logprobs:
     processed_top_logprobs: Tensor | None = None
 
 
-class Policy(torch.nn.Module):
+class Policy(Wrapper):
     """Runs the engine's forward pass on a transformers or PEFT model's parameters, so a trainer has the sampler's bits.
 
     It reads the parameters anew at each call, and keeps no copy of them.
@@ -55,29 +55,38 @@ class Policy(torch.nn.Module):
         super().__init__()
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
             raise TypeError(f"Policy takes a transformers or PEFT model, not a {type(model).__name__}")
-        self.model: Any = model
+        self.model = model
         self.numerics, self.gradient_checkpointing = numerics, gradient_checkpointing
         checkpoint: tuple[str, str | None] | None = None
         if sampler_checkpoint is not None:
             checkpoint = os.fspath(sampler_checkpoint), None
         elif name := self.model.config.name_or_path:
             checkpoint = name, getattr(self.model.config, "_commit_hash", None)
-        # The parameters are floats by now, however the checkpoint kept them.
-        config = {**json.loads(self.model.config.to_json_string()), "quantization_config": None}
-
-        def forward(operand: torch.dtype) -> Forward:
-            is_wide = operand == torch.float32
-            return Forward(_native.Trainer(json.dumps(config), is_wide, numerics, _pools.openmp(), checkpoint), operand)
-
-        self._forward = forward(torch.bfloat16)
-        self._types, is_wide = self._stored_types(checkpoint)
+        self._checkpoint = checkpoint
+        try:
+            self._forward = self._new_forward(torch.bfloat16)
+            stored = None if checkpoint is None else _native.stored_tensors(*checkpoint)
+        except OSError as error:
+            error.add_note("sampler_checkpoint names the checkpoint that the sampler has loaded.")
+            raise
+        self._types, is_wide = self._stored_types(stored)
+        self._is_tied = stored is not None and all(name != OUTPUT for name, _, _ in stored)
         if is_wide:
-            self._forward = forward(torch.float32)
+            self._forward = self._new_forward(torch.float32)
         self._weights()
 
-    def forward(self, sequences: Iterable[Sequence[int]]) -> list[Tensor]:
-        """`logprobs`, for wrappers such as DistributedDataParallel."""
-        return self.logprobs(sequences)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_forward": self._forward.operand}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._forward = self._new_forward(state["_forward"])
+
+    def forward(self, items: Sequence[Any], top: int | None = None) -> list[Tensor] | list[Logprobs]:
+        """For wrappers such as DistributedDataParallel: `replay` of receipts, `score` with `top`, or `logprobs`."""
+        if len(items) and isinstance(items[0], Mapping):
+            return self.replay(items, top or 0)
+        return self.logprobs(items) if top is None else self.score(items, top)
 
     def logprobs(self, sequences: Iterable[Sequence[int]]) -> list[Tensor]:
         """For each list of token ids, the log-probability of each token after the first."""
@@ -88,11 +97,11 @@ class Policy(torch.nn.Module):
         checked = [self._token_ids(index, sequence) for index, sequence in enumerate(sequences)]
         return self._read(checked, [1] * len(checked), top, None)
 
-    def replay(self, receipts: Iterable[Receipt], top: int = 0) -> list[Logprobs]:
+    def replay(self, receipts: Receipt | Iterable[Receipt], top: int = 0) -> list[Logprobs]:
         """The log-probabilities of each receipt's output, also in the distribution that its settings sample from."""
         sequences, starts, lines = [], [], []
         ours = self.numerics, "f32" if self._forward.operand == torch.float32 else "bf16"
-        for index, receipt in enumerate(receipts):
+        for index, receipt in enumerate([receipts] if isinstance(receipts, Mapping) else receipts):
             if not isinstance(receipt, Mapping) or "numerics" not in receipt:
                 raise ValueError(f"item {index} is not a receipt: {str(receipt)[:100]}")
             if (theirs := (receipt["numerics"]["profile"], receipt["numerics"]["operand"])) != ours:
@@ -128,7 +137,7 @@ class Policy(torch.nn.Module):
                 ]
                 normed = normed.index_select(0, torch.cat(rows).to(device))
             given = [token for own in targets for token in own]
-            question = Question(forward, self.numerics, batch, weights[forward.head[0].index], given, top, receipts)
+            question = Question(forward, batch, weights[forward.head[0].index], given, top, receipts)
             tables = read_out(question, normed)
         else:
             tables = tuple(torch.empty(0, 1 + top, dtype=of, device=device) for of in (torch.int64, torch.float32) * 2)
@@ -136,6 +145,12 @@ class Policy(torch.nn.Module):
         pairs = [tables[:2]] if receipts is None else [tables[:2], tables[2:]]
         fields = [field for ids, logprobs in pairs for field in (logprobs[:, 0], ids[:, 1:], logprobs[:, 1:])]
         return [Logprobs(*own) for own in zip(*(field.split([*map(len, targets)]) for field in fields), strict=True)]
+
+    def _new_forward(self, operand: torch.dtype) -> Forward:
+        # The parameters are floats by now, however the checkpoint kept them.
+        config = json.dumps({**json.loads(self.model.config.to_json_string()), "quantization_config": None})
+        native = _native.Trainer(config, operand == torch.float32, self.numerics, _pools.openmp(), self._checkpoint)
+        return Forward(native, _pools.of_torch(self.numerics), operand)
 
     def _checkpoints_layers(self) -> bool:
         if self.gradient_checkpointing is not None:
@@ -159,11 +174,15 @@ class Policy(torch.nn.Module):
         forward, sources = self._forward, Sources(self.model, self._forward.native.own_name)
         weights = [Weights.find(step.spec, sources, self._types, forward.operand) for step in forward.steps]
         sources.refuse_unused()
+        ends = weights[0].matrices[0], weights[forward.head[0].index].matrices[0]
+        first, last = ({tensor.data_ptr() for tensor in end.parts[0].source.tensors} for end in ends)
+        if self._is_tied and first != last:
+            raise ValueError(UNTIED)
         if len(devices := {str(tensor.device) for own in weights for tensor in own.tensors()}) > 1:
             raise ValueError(f"the model must be on one device, not on {' and '.join(sorted(devices))}")
         return weights
 
-    def _stored_types(self, checkpoint: tuple[str, str | None] | None) -> tuple[dict[str, torch.dtype], bool]:
+    def _stored_types(self, listing: Sequence[tuple[str, Any, str]] | None) -> tuple[dict[str, torch.dtype], bool]:
         """The type of each tensor in the sampler, and whether a matrix's makes the operands float32."""
         specs = [step.spec for step in self._forward.steps]
         parts: Iterator[Any] = (part for spec in specs for matrix in spec["matrices"] for part in matrix["parts"])
@@ -171,11 +190,11 @@ class Policy(torch.nn.Module):
         for weight, *bias in parts:
             matrices.append(weight)
             others += bias
-        if checkpoint is None:
+        if listing is None:
             sources = Sources(self.model, self._forward.native.own_name)
             types = {name: sources.find(name, shape)[0].base.dtype for name, shape in matrices + others}
         else:
-            stored = {name: getattr(torch, dtype) for name, _, dtype in _native.stored_tensors(*checkpoint)}
+            stored = {name: getattr(torch, dtype) for name, _, dtype in listing}
             # A tied output matrix, or experts in another layout, have no tensor of their own name there.
             usual = next(stored[name] for name, _ in matrices if name in stored)
             types = {name: stored.get(name, usual) for name, _ in matrices + others}

@@ -24,7 +24,7 @@ def derivative(call: Call, gradient: Tensor) -> Gradients:
     outputs, incoming = [], []
     if gates is not None:
         share = sigmoid(gates)
-        outputs, incoming = [gates], [gradient * call.output.view_as(gates) * (1 - share)]
+        outputs, incoming = [gates], [gradient * call.kept.view_as(gates) * (1 - share)]
         gradient = gradient * share
     *of_heads, of_sinks = through_weights(
         [queries * options["scale"], keys, values, gradient], sinks, options, call.batch
@@ -78,7 +78,7 @@ def through_weights(
 ) -> list[Tensor]:
     """From scaled queries, keys, values and the outputs' gradient to the gradients of the first three and the sinks."""
     run = 128 if batch.tokens.is_cpu else 1024
-    found = [torch.empty(of.shape, device=of.device) for of in heads[:3]]
+    found = [of.new_empty(of.shape) for of in heads[:3]]
     of_sinks = heads[0].new_zeros(options["heads"])
     for group in batch.groups(lambda length: options["heads"] * min(run, length) * length):
         # Sequences by key heads by positions by elements, where a position has all the queries that share the key head.

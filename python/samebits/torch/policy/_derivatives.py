@@ -9,7 +9,20 @@ from torch import Tensor
 
 from . import _attention, _delta_net
 from ._batch import Batch
-from ._primitives import gradients, multiply, normalised, plus, product, sigmoid, softmax, spread, tanh, times, total
+from ._primitives import (
+    Like,
+    gradients,
+    multiply,
+    normalised,
+    plus,
+    product,
+    sigmoid,
+    softmax,
+    spread,
+    tanh,
+    times,
+    total,
+)
 from ._step import Call
 from ._weights import Gradients, Leaves, Matrix
 
@@ -80,7 +93,8 @@ def embed(call: Call, gradient: Tensor) -> Gradients:
         if stored.needs_gradient:
             used, places = ids.unique(return_inverse=True)
             of_used = torch.ops.aten.embedding_dense_backward(gradient, places, len(used), -1, False)
-            of_table = torch.zeros_like(stored.source.base).index_copy_(0, used, of_used.to(stored.source.base.dtype))
+            of_table = Like(stored.source.base).new_empty(stored.source.base.shape).zero_()
+            of_table.index_copy_(0, used, of_used.to(of_table.dtype))
             if stored.source.padding_row is not None:
                 of_table[stored.source.padding_row] = 0
         found += stored.gradients(of_table)
@@ -90,7 +104,9 @@ def embed(call: Call, gradient: Tensor) -> Gradients:
 def matmul(call: Call, gradient: Tensor) -> Gradients:
     (x, *added), (matrix,), epilogue = call.inputs, call.weights.matrices, call.options["epilogue"]
     value, dy = matrix.value(), gradient
-    if epilogue["name"] not in ("Store", "Add"):
+    if epilogue["name"] == "SwiGlu":
+        dy = through_swiglu(call.kept[0], call.kept[1], gradient)
+    elif epilogue["name"] not in ("Store", "Add"):
         y, bias = multiply(x, value.T, torch.float32), matrix.bias()
         with torch.enable_grad():
             y = (y if bias is None else y.add_(bias)).requires_grad_()
@@ -98,6 +114,17 @@ def matmul(call: Call, gradient: Tensor) -> Gradients:
     dy = dy.to(x.dtype)
     of_input = multiply(dy, value) if x.requires_grad else None
     return [of_input, *(gradient for _ in added), *matrix.gradients_of_linear(x, dy)]
+
+
+def through_swiglu(gate: Tensor, up: Tensor, gradient: Tensor) -> Tensor:
+    """The gradients of the gate and the up, side by side. Autograd would take twice the passes over memory."""
+    result = Like(gate).for_transposing(len(gate), 2 * gate.shape[1])
+    (of_gate, of_up), gate = result.chunk(2, 1), gate.float()
+    share = sigmoid(gate)
+    of_product = gradient.to(torch.float32, copy=True).mul_(share)
+    of_up.copy_(of_product * gate)
+    of_gate.copy_(share.neg_().add_(1).mul_(gate).add_(1).mul_(of_product).mul_(up.float()))
+    return result
 
 
 class Experts:

@@ -14,14 +14,16 @@ from torch import Tensor
 from ... import _native
 from ._batch import Batch
 from ._derivatives import DERIVATIVES
+from ._primitives import Like
 from ._step import Call, Step, steps_of
-from ._weights import Weights
+from ._weights import Matrix, Weights
 
 
 class Forward:
     """A model's instructions up to the final norm, and the native code that runs them."""
 
-    def __init__(self, native: _native.Trainer, operand: torch.dtype) -> None:
+    def __init__(self, native: _native.Trainer, kernels: _native.Kernels, operand: torch.dtype) -> None:
+        self.kernels = kernels
         self.native, self.operand, self.outline = native, operand, json.loads(native.outline())
         self.steps = steps_of(self.outline["instructions"])
         self.body, self.head = self.steps[: self.outline["head"]], self.steps[self.outline["head"] :]
@@ -70,7 +72,7 @@ class Forward:
     def run(self, step: Step, batch: Batch, inputs: Sequence[Tensor], weights: Weights) -> Tensor:
         def issue(step: Step, inputs: Sequence[Tensor], arrays: Any) -> Tensor:
             dtype = self.operand if step.spec["is_operand"] else torch.float32
-            out = batch.tokens.new_empty(len(batch.tokens), step.spec["cols"], dtype=dtype)
+            out = Like(batch.tokens, dtype).new_empty((len(batch.tokens), step.spec["cols"]))
             self.native.run(step.index, inputs, arrays, out)
             return out
 
@@ -87,24 +89,39 @@ class Forward:
             issue(step.lender, inputs[-1:], ([], arrays[1][own:]))
             return issue(step, inputs[:-1], ([], arrays[1][:own]))
 
+    def run_swiglu(self, batch: Batch, x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
+        """A matmul and its SwiGLU apart, which have the bits of the fused op. It also returns what lay between them."""
+        bias = matrix.bias()
+        halves = zip(matrix.value().chunk(2), (None, None) if bias is None else bias.chunk(2), strict=True)
+        gate, up = (self.kernels.matmul(x, rows.T, own, Like(x, torch.float32)) for rows, own in halves)
+        out, between = Like(x).new_empty(gate.shape), Like(x).new_empty((2, *gate.shape))
+        with self.turn(batch):
+            self.native.swiglu(gate, up, out)
+        between[0], between[1] = gate, up
+        return out, between
+
 
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, what: tuple[Forward, Step, Batch, Weights], *tensors: Tensor) -> Tensor:
         forward, step, batch, weights = ctx.what = what
-        output = forward.run(step, batch, tensors[: len(step.inputs)], weights)
-        # Only a gate's derivative needs its result. The next instruction keeps that anyway.
-        ctx.save_for_backward(output if step.spec["options"].get("gated") else None, *tensors)
+        options, inputs = step.spec["options"], tensors[: len(step.inputs)]
+        if step.spec["kind"] == "matmul" and options["epilogue"]["name"] == "SwiGlu":
+            output, kept = forward.run_swiglu(batch, inputs[0], weights.matrices[0])
+        else:
+            output = forward.run(step, batch, inputs, weights)
+            kept = output if options.get("gated") else None
+        ctx.save_for_backward(kept, *tensors)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (_, step, batch, weights), (output, *tensors) = ctx.what, ctx.saved_tensors
+        (_, step, batch, weights), (kept, *tensors) = ctx.what, ctx.saved_tensors
         with plain_backward(gradient):
             needs = zip(tensors, ctx.needs_input_grad[1:], strict=True)
             tensors = [tensor.detach().requires_grad_(is_needed) for tensor, is_needed in needs]
             inputs, rest = tensors[: len(step.inputs)], iter(tensors[len(step.inputs) :])
-            call = Call(step, batch, inputs, weights.with_tensors(rest), output)
+            call = Call(step, batch, inputs, weights.with_tensors(rest), kept)
             return None, *DERIVATIVES[step.spec["kind"]](call, gradient)
 
 

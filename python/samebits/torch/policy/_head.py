@@ -8,11 +8,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ... import _pools
 from ._batch import Batch
 from ._derivatives import rescale
 from ._forward import Forward, plain_backward
-from ._primitives import add_up, multiply, probabilities
+from ._primitives import Like, add_up, multiply, probabilities
 from ._weights import Gradients, Weights
 
 Draw: TypeAlias = tuple[float, float, list[tuple[int, float, bool, float]], list[int] | None]
@@ -24,7 +23,6 @@ class Question:
     """What is asked of each row."""
 
     forward: Forward
-    numerics: str
     batch: Batch
     weights: Weights
     tokens: list[int]
@@ -75,7 +73,7 @@ class _ReadOut(torch.autograd.Function):
             at_once = math.ceil(len(normed) / math.ceil(len(normed) / at_once))
             for rows in (slice(start, start + at_once) for start in range(0, len(normed), at_once)):
                 x = normed[rows].detach()
-                logits = _pools.of_torch(question.numerics).matmul(x, value.T, None, sampled)
+                logits = question.forward.kernels.matmul(x, value.T, None, Like(x, torch.float32))
                 with torch.enable_grad():
                     final = logits.requires_grad_()
                     for step in question.forward.head[1:]:
@@ -89,7 +87,8 @@ class _ReadOut(torch.autograd.Function):
                 if not parts:
                     return (None,) * (2 + len(tensors))
                 dy = sum(parts[1:], parts[0])
-                dy = (dy if final is logits else torch.autograd.grad(final, logits, dy)[0]).to(x.dtype)
+                dy = dy if final is logits else torch.autograd.grad(final, logits, dy)[0]
+                dy = dy if dy.dtype == x.dtype else Like(x).for_transposing(*dy.shape).copy_(dy)
                 del logits, final, parts
                 of_normed[rows] = multiply(dy, value)
                 pairs = zip(matrix.gradients_of_linear(x, dy, torch.float32), of_weights, strict=True)
@@ -121,17 +120,18 @@ def through_sampler(
         # At temperature 0 one token survives, and any other gives that the same gradient of 0.
         temperatures.append(temperature or 1.0)
         if adjustments:
-            tokens, biases, is_penalised, subtracted = (
-                torch.tensor(of, device=device) for of in zip(*adjustments, strict=True)
-            )
+            # A float32 holds every token's id.
+            numbers, biases, is_penalised, subtracted = logits.new_tensor(adjustments).unbind(1)
+            tokens = numbers.long()
             biased = row[tokens] + biases
-            slopes = torch.where(is_penalised, torch.where(biased < 0, penalty, 1 / penalty), 1.0)
+            slopes = torch.full_like(biased, 1 / penalty).masked_fill_(biased < 0, penalty)
+            slopes.masked_fill_(is_penalised == 0, 1)
             row[tokens] = biased * slopes - subtracted
             penalised.append((index, tokens, slopes))
         if mask is not None:
             bits = torch.tensor(mask, device=device)[:, None] >> torch.arange(32, device=device) & 1
             row.masked_fill_(bits.flatten()[: len(row)] == 0, -math.inf)
-    last, scale = torch.tensor(cuts, device=device)[:, None], torch.tensor(temperatures, device=device)[:, None]
+    last, scale = torch.tensor(cuts, device=device)[:, None], logits.new_tensor(temperatures)[:, None]
     least, is_before = adjusted.gather(1, last), torch.arange(logits.shape[1], device=device) <= last
     adjusted.masked_fill_((adjusted < least) | (adjusted == least) & ~is_before, -math.inf)
     scale = scale.clamp(min=torch.finfo(torch.float32).tiny)

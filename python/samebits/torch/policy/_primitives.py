@@ -4,20 +4,44 @@ On a CPU, PyTorch's products and sums don't, so ours stand in for them. Its fuse
 their vector loops and scalar tails round differently. So the rest is plain arithmetic, `exp`, `log1p` and `tanh`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ... import _pools
+
+# From this size on, NumPy asks Linux for huge pages. PyTorch never does, and its first writes then take far longer.
+HUGE_BYTES = 4 << 20
+
+
+class Like:
+    """Makes new tensors of one type, on another tensor's device."""
+
+    def __init__(self, other: Tensor, dtype: torch.dtype | None = None) -> None:
+        self.other, self.dtype = other, dtype or other.dtype
+
+    def new_empty(self, shape: Sequence[int]) -> Tensor:
+        size = math.prod(shape) * self.dtype.itemsize
+        if self.other.is_cpu and size >= HUGE_BYTES:
+            memory = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
+            return self.other.new_empty(0, dtype=self.dtype).set_(memory, 0, shape)
+        return self.other.new_empty(shape, dtype=self.dtype)
+
+    def for_transposing(self, rows: int, cols: int) -> Tensor:
+        """A matrix whose rows are an odd count of cache lines apart, so that a column spreads over the whole cache."""
+        line = 64 // self.dtype.itemsize
+        return self.new_empty((rows, (math.ceil(cols / line) | 1) * line))[:, :cols]
 
 
 def multiply(a: Tensor, b: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """`a @ b`, with no gradient."""
     if not a.is_cpu:
         return torch.matmul(a, b).to(dtype or a.dtype)
-    return _pools.of_torch("portable").matmul(a, b, None, a.new_empty(0, dtype=dtype))
+    return _pools.of_torch("portable").matmul(a, b, None, Like(a, dtype))
 
 
 def add_up(x: Tensor, *axes: int, keep: bool = False) -> Tensor:
@@ -29,7 +53,7 @@ def add_up(x: Tensor, *axes: int, keep: bool = False) -> Tensor:
 
 def probabilities(x: Tensor) -> Tensor:
     """The softmax of the last axis, with no gradient."""
-    return _pools.of_torch("portable").softmax(x, -1, False) if x.is_cpu else x.softmax(-1)
+    return _pools.of_torch("portable").softmax(x, -1, False, Like(x)) if x.is_cpu else x.softmax(-1)
 
 
 class _Product(torch.autograd.Function):

@@ -49,7 +49,8 @@ class Call:
     batch: Batch
     inputs: Sequence[Tensor]
     weights: Weights
-    output: Tensor
+    kept: Tensor
+    """The result of gated attention, or the gate and the up of a SwiGLU. No other derivative has one."""
 
     @property
     def options(self) -> Any:

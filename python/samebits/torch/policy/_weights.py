@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._stored import Source, Sources
-from ._primitives import add_up, multiply
+from ._primitives import Like, add_up, multiply
 
 Gradients: TypeAlias = list[Tensor | None]
 
@@ -25,6 +25,10 @@ class Stored:
 
     def value(self) -> Tensor:
         return self.source.stored(self.dtype)
+
+    def value_for(self, dtype: torch.dtype) -> Tensor:
+        """What becomes the value when it is copied into that type."""
+        return self.source.base.detach() if dtype == self.dtype and not self.source.scales else self.value()
 
     @property
     def needs_gradient(self) -> bool:
@@ -67,20 +71,24 @@ class Matrix:
 
     def value(self) -> Tensor:
         """Dense, with a row for each output of each group."""
-        parts = [part.value().mT if self.spec["transposed"] else part.value() for part in self.parts]
-        return self.stack([part.to(self.operand).flatten(0, -2) for part in parts])
+        parts = [part.value_for(self.operand) for part in self.parts]
+        return self.stack(
+            [(part.mT if self.spec["transposed"] else part).flatten(0, -2) for part in parts], self.operand
+        )
 
     def rows(self, ids: Tensor) -> Tensor:
-        """Some rows of an embedding. Without adapters, the rest are never rounded."""
-        (part,) = self.parts
-        table = part.value() if part.source.scales else part.source.base.detach()
-        return table.index_select(0, ids).to(part.dtype).to(self.operand)
+        """Some rows of an embedding."""
+        return self.parts[0].value_for(self.operand).index_select(0, ids).to(self.operand)
 
     def bias(self) -> Tensor | None:
-        return self.stack([bias.value().float().flatten() for bias in self.biases]) if self.biases else None
+        return self.stack([bias.value().flatten() for bias in self.biases], torch.float32) if self.biases else None
 
-    def stack(self, parts: list[Tensor]) -> Tensor:
-        rows = parts[0] if len(parts) == 1 else torch.cat(parts)
+    def stack(self, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+        rows, heights = parts[0], [len(part) for part in parts]
+        if len(parts) > 1 or rows.dtype != dtype:
+            rows = Like(rows, dtype).new_empty((sum(heights), *rows.shape[1:]))
+            for place, part in zip(rows.split(heights), parts, strict=True):
+                place.copy_(part)
         if self.spec["interleaved"]:
             rows = rows.unflatten(0, (self.spec["groups"], -1, 2)).transpose(1, 2).flatten(0, 2)
         return rows.contiguous()
