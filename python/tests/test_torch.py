@@ -334,6 +334,60 @@ def test_padding_on_either_side_or_in_the_middle_changes_no_bit_of_attention(att
             assert same_bits(padded, alone)
 
 
+def test_an_earlier_softmax_changes_no_product():
+    x, weight = randn(2, 4, 300).relu(), randn(300, 300).requires_grad_()
+    with batch_invariant():
+        for multiply in [torch.matmul, F.linear, lambda x, weight: x @ weight.expand(2, -1, -1)]:
+            first = multiply(x, weight)
+            for mode in [torch.enable_grad, torch.no_grad]:
+                x.softmax(-1)
+                with mode():
+                    assert same_bits(multiply(x, weight), first)
+
+
+# PyTorch would choose between mm and bmm, or swap the sides, by the batch's size or by what requires a gradient.
+ROUTES = {
+    "slice": lambda x, w: x[:, :3] @ w,
+    "matrix first": lambda x, w: w.T @ x.mT,
+    "vector": lambda x, w: x[:, :3] @ w[:, 0],
+    "batch of one": lambda x, w: x @ w[None],
+    "einsum": lambda x, w: torch.einsum("bk,kn->nb", x[:, 0], w).T,
+}
+
+
+@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+def test_weights_that_start_with_zeros_have_one_order_in_any_batch_and_mode(route):
+    x, w = randn(3, 4, 300).softmax(-1) * (torch.arange(300) > torch.arange(12).view(3, 4, 1)), randn(300, 7)
+    with batch_invariant():
+        assert_batch_invariant(lambda x: route(x, w), x, batch_sizes=[2, 3])
+        ours = route(x, w)
+        assert same_bits(route(x, w.clone().requires_grad_()), ours)
+    assert_near(ours, route(x.double(), w.double()))
+
+
+@pytest.mark.parametrize("length", [5, 300])
+@pytest.mark.parametrize("window, slope", [(2000, 0), (40, 0), (2000, 0.01)], ids=["causal", "window", "bias"])
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_padding_changes_no_bit_of_attentions_gradients(length, window, slope, is_causal):
+    q, k, v, gradient = (randn(1, 2, length, 8, seed=seed) for seed in range(4))
+
+    def run(is_token):
+        positions = is_token.cumsum(1)[:, None] - 1
+        distance = positions[..., None] - positions[..., None, :]
+        shown = is_token[:, None, None] & (distance >= (0 if is_causal else -window)) & (distance < window)
+        *leaves, of_result = (x[0][:, positions[:, 0]].transpose(0, 1) for x in (q, k, v, gradient))
+        result = sdpa(*(x.requires_grad_() for x in leaves), torch.where(shown, -slope * distance.abs(), -torch.inf))
+        gradients = torch.cat(torch.autograd.grad(result, leaves, of_result * is_token[:, None, :, None]), 1)
+        return [row[:, tokens] for row, tokens in zip(gradients, is_token, strict=True)]
+
+    is_token = torch.ones(3, length + 33, dtype=torch.bool)
+    is_token[0, :33] = is_token[1, -33:] = is_token[2, 3:36] = False
+    with batch_invariant():
+        (alone,), padded = run(torch.ones(1, length, dtype=torch.bool)), run(is_token)
+    assert [same_bits(row, alone) for row in padded] == [True] * 3
+    torch.testing.assert_close(padded, run(is_token), rtol=1e-3, atol=1e-4)
+
+
 def test_derivatives_of_attention_are_right_by_every_route():
     x = randn(1, 2, 6, 4)
 

@@ -92,6 +92,19 @@ def test_each_family_is_invariant_to_batch_padding_and_decode(family, attention)
             assert_model_invariant(model, BATCH, batch_sizes=[3])
 
 
+def test_left_padding_changes_no_bit_of_an_inputs_gradient():
+    model = tiny("llama", "sdpa")
+
+    def gradient(padding):
+        x = torch.nn.functional.pad(randn(1, 300, model.config.hidden_size), (0, 0, padding, 0)).requires_grad_()
+        positions = torch.arange(-padding, 300)[None]
+        logits = model(inputs_embeds=x, attention_mask=(positions >= 0).long(), position_ids=positions.clamp(0)).logits
+        return torch.autograd.grad(logits[:, padding:, 3].sum(), x)[0][:, padding:]
+
+    with batch_invariant():
+        assert same_bits(gradient(5), gradient(0))
+
+
 def test_a_bfloat16_model_runs_in_hopper():
     with batch_invariant("hopper"):
         assert_model_invariant(tiny("mistral", dtype=torch.bfloat16), BATCH, length=80, batch_sizes=[2])

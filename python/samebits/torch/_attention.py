@@ -139,14 +139,37 @@ def gathered(query: Tensor, key: Tensor, value: Tensor, shown: Tensor, scale: fl
     return torch.cat([gathered(half, key, value, part, scale) for half, part in halves], 2)
 
 
+def packed(gradient: Tensor, inputs: list[Any], is_causal: bool) -> tuple[Tensor, list[Any], bool]:
+    """The same work, with the queries and keys that add to a gradient at the front of their item, in their order.
+
+    The derivatives are sums over queries and over keys. Padding adds only zeros, which change no bit at a sum's end.
+    """
+    query, key, value, mask = inputs
+    # Under vmap no step may depend on a gradient's values.
+    if is_transformed(gradient) or torch._C._functorch.is_legacy_batchedtensor(gradient):
+        return gradient, inputs, is_causal
+    shown = shown_keys(query, key, mask, is_causal)
+    counts = shown & gradient.any((1, 3), keepdim=True)
+    is_used = counts.any((1, 3)), counts.any((1, 2))
+    if not any((used[:, 1:] > used[:, :-1]).any() for used in is_used):
+        return gradient, inputs, is_causal
+    queries, keys = ((~used).argsort(stable=True)[:, None, :, None] for used in is_used)
+    mask = shown if mask is None or mask.dtype == torch.bool else torch.where(shown, mask, -math.inf)
+
+    def ordered(x: Tensor, order: Tensor) -> Tensor:
+        return x.expand(len(order), -1, -1, -1).gather(2, order.expand(-1, x.shape[1], -1, x.shape[3]))
+
+    mask = ordered(ordered(mask, queries).mT, keys).mT.contiguous()
+    return ordered(gradient, queries), [ordered(query, queries), ordered(key, keys), ordered(value, keys), mask], False
+
+
 class Attention(torch.autograd.Function):
     """The kernel's forward pass, with the formula's derivatives of every order."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
-        *inputs, ctx.is_causal, ctx.scale = args
-        ctx.save_for_backward(*inputs)
-        query, key, value, mask = inputs
+        query, key, value, mask, ctx.is_causal, ctx.scale = args
+        ctx.save_for_backward(query, key, value, mask)
         mask = None if mask is None else mask.resolve_neg()
         return fused(query.resolve_neg(), key.resolve_neg(), value.resolve_neg(), mask, ctx.is_causal, ctx.scale)
 
@@ -156,8 +179,8 @@ class Attention(torch.autograd.Function):
         with torch.enable_grad():
             # Each gets a node of its own, in case one tensor is passed twice.
             inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
-            query, key, value, mask = inputs
-            result = formula(query, key, value, mask, ctx.is_causal, ctx.scale)
+            gradient, (query, key, value, mask), is_causal = packed(gradient, inputs, ctx.is_causal)
+            result = formula(query, key, value, mask, is_causal, ctx.scale)
         wanted = [x for x, wants in zip(inputs, is_wanted, strict=False) if wants]
         gradients = iter(torch.autograd.grad(result, wanted, gradient, create_graph=is_recorded))
         return tuple(next(gradients) if wants else None for wants in is_wanted)

@@ -108,7 +108,7 @@ def batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
             if kept is not None:
                 kept.copy_(widened(kept) * (1 - momentum) + new.flatten() * momentum)
     else:
-        mean, variance = map(column, running)
+        mean, variance = column(running_mean), column(running_variance)
         centred = wide - mean
     inverse_deviation = (variance + eps).rsqrt()
     scale = inverse_deviation.flatten() if weight is None else inverse_deviation.flatten() * weight

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _softmax
+from . import _batched
 from ._dispatch import NATIVE, Kernel, is_exact, is_plain, native, widened
 
 # The axes of each product's sides.
@@ -31,9 +31,7 @@ def product(name: str) -> Kernel:
         if is_exact(a.dtype):
             return NotImplemented
         check_sides(name, a, b)
-        if b.dim() > 1 and _softmax.claim_weights(a):
-            return _softmax.weighted_sum(a, b)
-        return native(a.dtype).matmul(a, b)
+        return _batched.product(a, b) if name == "bmm" else native(a.dtype).matmul(a, b)
 
     return run
 
@@ -147,6 +145,7 @@ KERNELS: dict[str, Kernel] = {
 }
 COMPOSITES: dict[str, Kernel] = {
     "linear": linear,
+    "matmul": _batched.matmul,
     "linalg_multi_dot": chain,
     "chain_matmul": chain,
     "tensordot": tensordot,
