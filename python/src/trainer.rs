@@ -21,6 +21,8 @@ type Object<'py> = Bound<'py, PyAny>;
 type WeightObjects<'py> = (Vec<(Object<'py>, Option<Object<'py>>)>, Vec<Object<'py>>);
 /// Tokens with their log-probabilities: the given one, then the likeliest.
 type Listed = Vec<(u32, f32)>;
+/// Those of the distribution that is sampled, and the last token that survives there.
+type Sampled = (Listed, u32);
 
 #[pyclass(frozen, module = "samebits._native")]
 pub struct Trainer {
@@ -96,7 +98,7 @@ impl Trainer {
     }
 
     /// For each row, what is listed of the model's own distribution. With `receipts`, whose outputs the rows are, also
-    /// of the sampled one, and the last token that survived there.
+    /// of the sampled one.
     fn read_out<'py>(
         &self,
         normed: &Object<'py>,
@@ -104,7 +106,7 @@ impl Trainer {
         tokens: Vec<u32>,
         top: usize,
         receipts: Option<Vec<String>>,
-    ) -> Result<(Vec<Listed>, Vec<(Listed, u32)>)> {
+    ) -> Result<(Vec<Listed>, Vec<Sampled>)> {
         let (py, normed) = (normed.py(), Borrowed::new(normed)?);
         let mut held = Held { beside: &normed, borrows: Vec::new() };
         let (weights, array) = (held.weights(&weights)?, &normed.array);

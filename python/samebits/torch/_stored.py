@@ -151,7 +151,9 @@ def walk(module: Any, prefix: str) -> Iterator[tuple[str, Source]]:
         yield from walk(copies[0] if copies else module.original_module, prefix)
     elif peft and isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
         if not isinstance(module, peft.tuners.lora.Linear | peft.tuners.lora.Embedding):
-            raise NotImplementedError(f"{prefix[:-1]} has an adapter that is not LoRA on a linear layer or an embedding")
+            raise NotImplementedError(
+                f"{prefix[:-1]} has an adapter that is not LoRA on a linear layer or an embedding"
+            )
         for name, source in walk(module.get_base_layer(), prefix):
             yield name, with_adapters(source, module, name) if name == f"{prefix}weight" else source
     else:

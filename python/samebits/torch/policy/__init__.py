@@ -79,7 +79,7 @@ class Policy(Wrapper):
         return {**vars(self), "_forward": self._forward.operand}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        vars(self).update(state)
         self._forward = self._new_forward(state["_forward"])
 
     def forward(self, items: Sequence[Any], top: int | None = None) -> list[Tensor] | list[Logprobs]:

@@ -106,6 +106,7 @@ class _Run(torch.autograd.Function):
     def forward(ctx: Any, what: tuple[Forward, Step, Batch, Weights], *tensors: Tensor) -> Tensor:
         forward, step, batch, weights = ctx.what = what
         options, inputs = step.spec["options"], tensors[: len(step.inputs)]
+        kept: Tensor | None
         if step.spec["kind"] == "matmul" and options["epilogue"]["name"] == "SwiGlu":
             output, kept = forward.run_swiglu(batch, inputs[0], weights.matrices[0])
         else:

@@ -28,7 +28,7 @@ class Like:
         size = math.prod(shape) * self.dtype.itemsize
         if self.other.is_cpu and size >= HUGE_BYTES:
             memory = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
-            return self.other.new_empty(0, dtype=self.dtype).set_(memory, 0, shape)
+            return self.other.new_empty(0, dtype=self.dtype).set_(memory).resize_(shape)
         return self.other.new_empty(shape, dtype=self.dtype)
 
     def for_transposing(self, rows: int, cols: int) -> Tensor:
