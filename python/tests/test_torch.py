@@ -367,9 +367,10 @@ def test_weights_that_start_with_zeros_have_one_order_in_any_batch_and_mode(rout
 
 @pytest.mark.parametrize("length", [5, 300])
 @pytest.mark.parametrize("window, slope", [(2000, 0), (40, 0), (2000, 0.01)], ids=["causal", "window", "bias"])
-@pytest.mark.parametrize("is_causal", [True, False])
-def test_padding_changes_no_bit_of_attentions_gradients(length, window, slope, is_causal):
-    q, k, v, gradient = (randn(1, 2, length, 8, seed=seed) for seed in range(4))
+@pytest.mark.parametrize("is_causal, value_width", [(True, 8), (False, 8), (True, 5)])
+def test_padding_changes_no_bit_of_attentions_gradients(length, window, slope, is_causal, value_width):
+    widths = [8, 8, value_width, value_width]
+    q, k, v, gradient = (randn(1, 2, length, width, seed=seed) for seed, width in enumerate(widths))
 
     def run(is_token):
         positions = is_token.cumsum(1)[:, None] - 1
@@ -377,7 +378,7 @@ def test_padding_changes_no_bit_of_attentions_gradients(length, window, slope, i
         shown = is_token[:, None, None] & (distance >= (0 if is_causal else -window)) & (distance < window)
         *leaves, of_result = (x[0][:, positions[:, 0]].transpose(0, 1) for x in (q, k, v, gradient))
         result = sdpa(*(x.requires_grad_() for x in leaves), torch.where(shown, -slope * distance.abs(), -torch.inf))
-        gradients = torch.cat(torch.autograd.grad(result, leaves, of_result * is_token[:, None, :, None]), 1)
+        gradients = torch.cat(torch.autograd.grad(result, leaves, of_result * is_token[:, None, :, None]), -1)
         return [row[:, tokens] for row, tokens in zip(gradients, is_token, strict=True)]
 
     is_token = torch.ones(3, length + 33, dtype=torch.bool)

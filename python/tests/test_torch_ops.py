@@ -265,6 +265,8 @@ LONG_ROWS = {
     "grouped_mm": experts,
     "convolution": lambda x: F.conv2d(image(x), weights(x, 4, 3, 3, 5), weights(x, 4), (2, 1), 2, (1, 2), groups=2),
     "depthwise": lambda x: F.conv2d(channels_last(x), weights(x, 6, 1, 3, 3), padding=1, groups=6),
+    "strided depthwise": lambda x: F.conv2d(x.view(-1, 60, 7, 10), weights(x, 60, 1, 3, 2), None, 2, 2, (1, 3), 60),
+    "causal depthwise": lambda x: F.conv1d(x.view(-1, 60, 70), weights(x, 60, 1, 4), weights(x, 60), 1, 3, 1, 60),
     "transposed": lambda x: F.conv_transpose1d(x.view(len(x), 6, -1), weights(x, 6, 3, 8), None, 4, 2, 1),
     "norms": lambda x: F.instance_norm(F.group_norm(channels_last(x), 2, weights(x, 6), weights(x, 6))),
     "batch norm": lambda x: F.batch_norm(image(x), weights(x, 6), weights(x, 6).exp(), weights(x, 6)),
@@ -307,6 +309,24 @@ def test_long_rows_and_their_gradients_are_the_same_in_any_batch_and_on_any_thre
 def test_a_convolution_that_is_cut_into_pieces_is_right_and_invariant(name, monkeypatch):
     monkeypatch.setattr(_convolution, "PIECE", 3000)
     test_long_rows_and_their_gradients_are_the_same_in_any_batch_and_on_any_threads(LONG_ROWS[name], torch.float32)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("shape", [(6, 30), (2, 9, 40), (40, 9, 7), (20, 5, 6, 7)], ids=str)
+def test_a_depthwise_convolution_and_its_gradients_are_right_and_the_same_on_any_threads(shape, is_transposed):
+    channels, rank = shape[0], len(shape) - 1
+    inputs = [randn(3, *shape), randn(channels, 1, *(3, 2, 3)[:rank], seed=1), randn(channels, seed=2)]
+
+    def run():
+        leaves = [x.clone().requires_grad_() for x in inputs]
+        result = torch.convolution(*leaves, (2, 1, 2)[:rank], [1], (1, 2, 1)[:rank], is_transposed, [0], channels)
+        return result, *torch.autograd.grad(result, leaves, randn(*result.shape))
+
+    with batch_invariant():
+        ours = run()
+        with threads(3):
+            assert all(map(same_bits, run(), ours))
+    torch.testing.assert_close(ours, run(), rtol=1e-4, atol=1e-4)
 
 
 def test_the_kernels_that_only_a_gpu_uses_are_right_and_invariant():

@@ -34,15 +34,13 @@ def attention(
         return reshaped([query, key, value], mask, **options)
     if not enable_gqa and kv_shape[1] not in (1, shape[1]):
         raise RuntimeError(f"{shape[1]} query heads can share {kv_shape[1]} key heads only with enable_gqa")
-    fits_kernel = value.shape == kv_shape and 0 < shape[3] <= MAX_HEAD_DIM and query.dtype in FLOATS
-    if fits_kernel and dropout_p == 0 and (scale is None or scale > 0):
-        if is_plain(query, key, value, mask):
-            return fused(query, key, value, mask, is_causal, scale)
-        if not is_transformed(query, key, value, mask):
-            function: Any = Attention
-            result: Tensor = function.apply(query, key, value, mask, is_causal, scale)
-            return result
-    return formula(query, key, value, mask, is_causal, scale, dropout_p)
+    if dropout_p != 0:
+        return formula(query, key, value, mask, is_causal, scale, dropout_p)
+    if is_plain(query, key, value, mask):
+        return fused(query, key, value, mask, is_causal, scale)
+    function: Any = formula if is_transformed(query, key, value, mask) else Attention.apply
+    result: Tensor = function(query, key, value, mask, is_causal, scale)
+    return result
 
 
 def reshaped(inputs: list[Tensor], mask: Tensor | None, **options: Any) -> Tensor:
@@ -101,6 +99,10 @@ def formula(
 
 
 def fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: Any) -> Tensor:
+    """On the kernel wherever it can be, and else by the formula."""
+    fits_kernel = value.shape == key.shape and 0 < query.shape[3] <= MAX_HEAD_DIM and query.dtype in FLOATS
+    if not (fits_kernel and (scale is None or scale > 0)):
+        return formula(query, key, value, mask, is_causal, scale)
     try:
         return native(query.dtype).attention(query, key, value, mask, is_causal, scale)
     except ValueError:

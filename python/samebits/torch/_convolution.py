@@ -1,6 +1,8 @@
 """Convolutions of any rank, as products of the weights with the input's patches."""
 
+import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -60,47 +62,53 @@ class Convolution:
         return itertools.product(*map(range, self.taps))
 
     def forwards(self, x: Tensor, bias: Tensor | None, positions: Sequence[int] | None = None) -> Tensor:
-        is_depthwise = self.groups > 1 and self.matrices.shape[1] == self.weight.shape[1] == 1
-        patches = self.patches(self.padded(widened(x) if is_depthwise else x), positions)
+        patches = self.patches(self.padded(x), positions)
         y = x.new_empty((len(x), len(self.weight), *patches.shape[2 : 2 + self.rank]))
         for piece in self.pieces(patches):
-            out = y[piece]
-            if is_depthwise:
-                sums = self.depthwise(patches[piece])
-            else:
-                columns = wide_product(self.matrices, self.patch_columns(patches[piece]))
-                sums = columns.view(out.transpose(0, 1).shape).transpose(0, 1)
-            out.copy_(sums if bias is None else sums.add_(self.per_channel(bias)))
+            sums = self.gather(patches[piece])
+            y[piece] = sums if bias is None else sums.add_(self.per_channel(bias))
         return y
-
-    def depthwise(self, patches: Tensor) -> Tensor:
-        """Tap by tap, since a product for each of thousands of channels would be mostly overhead."""
-        weight = widened(self.weight)
-        terms = (patches[..., *tap] * self.per_channel(weight[..., *tap]) for tap in self.each_tap())
-        sums = next(terms)
-        for term in terms:
-            sums.add_(term)
-        return sums
 
     def backwards(self, y: Tensor, bias: Tensor | None, positions: Sequence[int]) -> Tensor:
         """The `x` with these positions in which each element of `y` is spread over its patch."""
-        sizes = [size + 2 * padding for size, padding in zip(positions, self.padding, strict=True)]
-        padded = y.new_zeros((len(y), self.groups * self.weight.shape[1], *sizes), dtype=torch.float32)
+        padded, x = self.zeros(len(y), positions)
         patches = self.patches(padded, y.shape[2:])
         for piece in self.pieces(patches):
-            targets = self.taps_first(patches[piece])
-            columns = wide_product(self.matrices.mT, self.y_columns(y[piece])).view(targets.shape)
-            for tap in self.each_tap():
-                targets[:, *tap].add_(columns[:, *tap])
-        x = padded[:, :, *(slice(start, start + size) for start, size in zip(self.padding, positions, strict=True))]
+            self.spread(y[piece], patches[piece])
         return (x if bias is None else x + self.per_channel(bias)).to(y.dtype).contiguous()
 
     def weight_gradient(self, x: Tensor, y: Tensor) -> Tensor:
         patches = self.patches(self.padded(x), y.shape[2:])
         sums = torch.zeros_like(self.matrices, dtype=torch.float32)
         for piece in self.pieces(patches):
-            sums.add_(wide_product(self.y_columns(y[piece]), self.patch_columns(patches[piece]).mT))
+            sums.add_(self.correlate(y[piece], patches[piece]))
         return sums.reshape(self.weight.shape).to(self.weight.dtype)
+
+    def zeros(self, batch: int, positions: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """A padded `x` in float32, and the view of it without the padding."""
+        sizes = [size + 2 * padding for size, padding in zip(positions, self.padding, strict=True)]
+        padded = self.empty((batch, self.groups * self.weight.shape[1], *sizes)).zero_()
+        inside = (slice(start, start + size) for start, size in zip(self.padding, positions, strict=True))
+        return padded, padded[:, :, *inside]
+
+    def empty(self, shape: Sequence[int]) -> Tensor:
+        return self.weight.new_empty(shape, dtype=torch.float32)
+
+    def gather(self, patches: Tensor) -> Tensor:
+        """The `y` of these patches, in float32."""
+        columns = wide_product(self.matrices, self.patch_columns(patches))
+        return columns.view(-1, len(patches), *patches.shape[2 : 2 + self.rank]).transpose(0, 1)
+
+    def spread(self, y: Tensor, patches: Tensor) -> None:
+        """Adds each element of `y`, times the weights, to its patch."""
+        targets = self.taps_first(patches)
+        columns = wide_product(self.matrices.mT, self.y_columns(y)).view(targets.shape)
+        for tap in self.each_tap():
+            targets[:, *tap].add_(columns[:, *tap])
+
+    def correlate(self, y: Tensor, patches: Tensor) -> Tensor:
+        """What these patches add to the gradient of `matrices`."""
+        return wide_product(self.y_columns(y), self.patch_columns(patches).mT)
 
     def per_channel(self, values: Tensor) -> Tensor:
         return values.view(-1, *[1] * self.rank)
@@ -108,6 +116,56 @@ class Convolution:
     def transposed_positions(self, y: Tensor) -> list[int]:
         sizes = zip(y.shape[2:], self.stride, self.reach, self.padding, self.extra, strict=True)
         return [(size - 1) * stride + reach - 2 * padding + extra for size, stride, reach, padding, extra in sizes]
+
+
+class Depthwise(Convolution):
+    """One filter for each channel. It goes tap by tap, since a product for each channel would be mostly overhead."""
+
+    def empty(self, shape: Sequence[int]) -> Tensor:
+        """With the channels last, if PyTorch's longer vector loops repay the two transposes. It changes no bit."""
+        batch, channels, *positions = shape
+        if self.rank > 1 and channels * math.prod(self.taps) > 32 * positions[-1]:
+            return super().empty((batch, *positions, channels)).movedim(-1, 1)
+        return super().empty(shape)
+
+    def padded(self, x: Tensor) -> Tensor:
+        if self.rank == 1:
+            return super().padded(widened(x))
+        padded, inside = self.zeros(len(x), x.shape[2:])
+        inside.copy_(x)
+        return padded
+
+    @functools.cached_property
+    def factors(self) -> tuple[Tensor, ...]:
+        """Each tap's weights."""
+        return widened(self.matrices[:, 0]).T.contiguous().view(-1, self.groups, *[1] * self.rank).unbind()
+
+    def shifted(self, patches: Tensor) -> list[Tensor]:
+        """Each tap's view of `x`."""
+        views = [patches]
+        for _ in self.taps:
+            views = [part for view in views for part in view.unbind(2 + self.rank)]
+        return views
+
+    def gather(self, patches: Tensor) -> Tensor:
+        terms = map(torch.mul, self.shifted(patches), self.factors)
+        return functools.reduce(Tensor.add_, terms)
+
+    def spread(self, y: Tensor, patches: Tensor) -> None:
+        targets = self.shifted(patches)
+        y = torch.empty_like(targets[0]).copy_(y)
+        for target, factor in zip(targets, self.factors, strict=True):
+            target.add_(y * factor)
+
+    def correlate(self, y: Tensor, patches: Tensor) -> Tensor:
+        views = self.shifted(patches)
+        y = torch.empty_like(views[0]).copy_(y)
+        return torch.stack([(view * y).sum([0, *range(2, y.dim())]) for view in views], -1)[:, None]
+
+
+def plan_for(weight: Tensor, groups: int, *steps: Sequence[int]) -> Convolution:
+    is_depthwise = len(weight) == groups > 1 and weight.shape[1] == 1
+    return (Depthwise if is_depthwise else Convolution)(weight, groups, *steps)
 
 
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Any:
@@ -121,7 +179,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -
     # PyTorch says what is wrong.
     if not is_valid or x.shape[1] != inputs or len(weight) % groups or not has_one_type:
         return NotImplemented
-    plan = Convolution(weight, groups, stride, padding, dilation, extra or [0])
+    plan = plan_for(weight, groups, stride, padding, dilation, extra or [0])
     result = plan.backwards(x, bias, plan.transposed_positions(x)) if is_transposed else plan.forwards(x, bias)
     return laid_out_like(weight if has_channels_last(weight) else x, result)
 
@@ -130,7 +188,7 @@ def convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *o
     stride, padding, dilation, is_transposed, extra, groups, wanted = options
     if x.numel() == 0 or weight.numel() == 0:
         return NotImplemented
-    plan = Convolution(weight, groups, stride, padding, dilation, extra or [0])
+    plan = plan_for(weight, groups, stride, padding, dilation, extra or [0])
     of_x = of_weight = of_bias = None
     if wanted[0]:
         of_x = laid_out_like(x, (plan.forwards if is_transposed else plan.backwards)(gradient, None, x.shape[2:]))
