@@ -69,7 +69,8 @@ def test_gradients_are_as_close_to_transformers_f32_as_its_bf16_ones(family):
     assert statistics.median(ratios) <= 1
 
     # In float32 nothing hides a wrong term, even in the smallest tensor.
-    model.config.name_or_path, batch = "", sequences(140, 2, 9, 8)
+    model.config.name_or_path, batch = "", sequences(140, 2, 9)
+    batch += [batch[0][:7] + batch[2], batch[2]]
     exact = gradients(model, stock_logprobs(model, batch))
     wide = gradients(model, torch.cat(Policy(model).logprobs(batch)))
     scale = max(x.norm() for x in exact.values())
@@ -79,7 +80,7 @@ def test_gradients_are_as_close_to_transformers_f32_as_its_bf16_ones(family):
 
 @pytest.mark.parametrize("family", ["gemma4_moe", "gpt2", "gpt_oss", "qwen3_next"])
 def test_gradients_have_the_same_bits_for_any_threads_with_checkpoints_and_in_the_block(family, threads):
-    model, batch = load(family), sequences(*range(56, 64))
+    model, batch = load(family), [[1] * 20 + ids for ids in sequences(*range(56, 64))]
 
     def run(count, **options):
         threads(count)
@@ -112,6 +113,14 @@ def test_checkpoints_keep_little_and_nothing_keeps_logits():
     assert (100, 300) not in saved(gradient_checkpointing=True)
     model.activation_checkpointing_enable()
     assert (100, 300) not in saved()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma4", "ministral3", "qwen3_next"])
+def test_samples_of_one_prompt_share_its_rows_and_have_no_gap(family):
+    policy, receipts = Policy(load(family)), sample(engine_of(family), [40, 5], n=3)
+    assert_no_gap(policy, receipts)
+    assert [bits(one.logprobs) for one in policy.replay(receipts)] == [bits(one["logprobs"]) for one in receipts]
+    assert len(policy._forward.batch.sharing.firsts) <= 40 + 5 + 6 * 5
 
 
 def test_a_backward_pass_may_follow_another_batchs_forward():

@@ -1,11 +1,13 @@
 """From a trainer's parameters to the tensors that a checkpoint stores. `Policy` and `load_weights` both go this way."""
 
 import dataclasses
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -118,11 +120,20 @@ def stored_tensors(
     found = [(name, getattr(torch, dtype), *sources.find(name, shape)) for name, shape, dtype in wanted]
     sources.refuse_unused()
 
-    def stored(dtype: torch.dtype, source: Source, place: tuple[int, slice] | None) -> Tensor:
-        part = source if place is None else Source((source.base.detach()[place],))
-        return part.stored(dtype).contiguous().cpu()
+    # Copies share one block, whose pages NumPy asks to be huge. Those that nothing is copied to take no memory.
+    words = [math.ceil(math.prod(shape) * getattr(torch, dtype).itemsize / 4) for _, shape, dtype in wanted]
+    places = torch.from_numpy(np.empty(sum(words), np.int32)).split(words)
 
-    return {name: stored(dtype, source, place) for name, dtype, source, place in found}
+    def stored(dtype: torch.dtype, source: Source, place: tuple[int, slice] | None, memory: Tensor) -> Tensor:
+        value = source.stored(dtype) if source.scales else source.base.detach()[place or ...]
+        if value.is_cpu and value.dtype == dtype and value.is_contiguous():
+            return value
+        return memory.view(dtype)[: value.numel()].view(value.shape).copy_(value)
+
+    return {
+        name: stored(dtype, source, place, memory)
+        for (name, dtype, source, place), memory in zip(found, places, strict=True)
+    }
 
 
 def of_state_dict(weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Source]]:

@@ -44,7 +44,6 @@ pub struct InstructionWeights<'a> {
 
 /// A batch of whole sequences on one device, with the working memory for its instructions.
 pub struct Workspace {
-    rows: usize,
     pages: usize,
     inputs: Inputs,
     activations: Activations,
@@ -133,7 +132,6 @@ impl Workspace {
         let Instructions { description, program, .. } = instructions;
         let share = Share::new(description, program, 0..description.layers.len());
         Ok(Self {
-            rows: 0,
             pages: 0,
             inputs: Inputs::new(device, program, &instructions.layout(), &share, 1)?,
             activations: Activations::new(device, program, 1, true)?,
@@ -159,7 +157,6 @@ impl Workspace {
             pages += rows.div_ceil(PAGE);
             sequences.push(Sequence { start: 0, rows, pages: (first..pages as u32).collect() });
         }
-        self.rows = 0;
         if rows > self.activations.capacity {
             self.inputs.reserve(device, rows)?;
             self.activations = Activations::new(device, &instructions.program, rows, true)?;
@@ -175,9 +172,7 @@ impl Workspace {
         let inputs = &mut self.inputs;
         inputs.upload(device, places, &[])?;
         device.set_indices(&mut inputs.tokens, &(0..rows as u32).collect::<Vec<_>>())?;
-        inputs.rotations.iter_mut().try_for_each(|rotations| rotations.gather(device, &inputs.positions))?;
-        self.rows = rows;
-        Ok(())
+        inputs.rotations.iter_mut().try_for_each(|rotations| rotations.gather(device, &inputs.positions))
     }
 
     /// The cosines and sines of each row, in one of the outline's RoPEs.
@@ -188,7 +183,7 @@ impl Workspace {
 
     /// Runs one instruction before the head, on an array for each buffer that it reads.
     ///
-    /// Attention that borrows a layer's keys and values must come directly after that layer's.
+    /// One that takes no positions may be given fewer rows than the batch has. Attention that borrows a layer's keys and values must come directly after that layer's.
     pub fn run(
         &mut self,
         kernels: &mut Kernels,
@@ -202,15 +197,16 @@ impl Workspace {
         if buffers.len() != reads.len() {
             return Err(misfit(format!("{} takes {} inputs, not {}", instruction.op, buffers.len(), reads.len())));
         }
+        let rows = out.shape().first().copied().unwrap_or(0);
         for (buffer, array) in buffers.into_iter().zip(reads) {
             let tensor = &mut self.activations.buffers[buffer];
-            tensor.set_rows(self.rows)?;
+            tensor.set_rows(rows)?;
             kernels.import(array, 0, tensor)?;
         }
         let cache = self.state_for(kernels.device(), instructions, index)?;
         let phase = Phase { inputs: Vec::new(), instructions: vec![instruction.clone()] };
         self.with_weights(kernels, (instructions, instruction), weights, |this, kernels| {
-            this.issue(kernels.device(), &phase, this.rows, cache)
+            this.issue(kernels.device(), &phase, rows, cache)
         })?;
         kernels.export(&self.activations.buffers[instruction.output], out)
     }

@@ -126,16 +126,10 @@ class Policy(Wrapper):
         # The last token predicts nothing, so it needs no row.
         inputs = [(ids[:-1], start - 1) for ids, start, own in zip(sequences, starts, targets, strict=True) if own]
         if inputs:
-            tokens = torch.tensor([token for ids, _ in inputs for token in ids], device=device)
-            batch = forward.start(tokens, [len(ids) for ids, _ in inputs])
-            normed = forward.normed(batch, weights, self._checkpoints_layers())
-            if any(skipped for _, skipped in inputs):
-                ends = itertools.accumulate(batch.lengths)
-                rows = [
-                    torch.arange(end - len(ids) + skipped, end)
-                    for (ids, skipped), end in zip(inputs, ends, strict=True)
-                ]
-                normed = normed.index_select(0, torch.cat(rows).to(device))
+            batch = forward.start([ids for ids, _ in inputs], device)
+            placed = zip(inputs, itertools.accumulate(batch.lengths), strict=True)
+            rows = torch.cat([torch.arange(end - len(ids) + skipped, end) for (ids, skipped), end in placed])
+            normed = forward.normed(batch, weights, self._checkpoints_layers(), rows.to(device))
             given = [token for own in targets for token in own]
             question = Question(forward, batch, weights[forward.head[0].index], given, top, receipts)
             tables = read_out(question, normed)

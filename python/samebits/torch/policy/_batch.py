@@ -8,12 +8,39 @@ import torch
 from torch import Tensor
 
 
+class Sharing:
+    """A row's values depend only on the tokens up to it. So samples of one prompt can share the prompt's rows."""
+
+    def __init__(self, sequences: Sequence[Sequence[int]], device: torch.device) -> None:
+        known: dict[tuple[int, int], int] = {}
+        distinct: list[int] = []
+        firsts: list[int] = []
+        for tokens in sequences:
+            row = -1
+            for token in tokens:
+                row = known.setdefault((row, token), len(known))
+                if row == len(firsts):
+                    firsts.append(len(distinct))
+                distinct.append(row)
+        self.saves_rows = len(firsts) < len(distinct)
+        self.distinct, self.firsts = (torch.tensor(rows, device=device) for rows in (distinct, firsts))
+
+    def repeated(self, x: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """From the distinct rows to those of the batch. An embedding's gradient is summed in a fixed order."""
+        return torch.embedding(x.float(), self.distinct[rows]).to(x.dtype)
+
+    def once(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.firsts)
+
+
 @dataclass(eq=False)
 class Batch:
     tokens: Tensor
     lengths: Sequence[int]
     rotations: Sequence[Tensor] = ()
     """Each row's cosines and sines, in each of the model's RoPEs."""
+    sharing: Sharing | None = None
+    """With this, an op that takes no positions runs on only the distinct rows."""
 
     def positions(self) -> Tensor:
         return torch.cat([torch.arange(length) for length in self.lengths]).to(self.tokens.device)

@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from ... import _native
-from ._batch import Batch
+from ._batch import Batch, Sharing
 from ._derivatives import DERIVATIVES
 from ._primitives import Like
 from ._step import Call, Step, steps_of
@@ -31,8 +31,12 @@ class Forward:
         self.lock = threading.Lock()
         self.batch: Batch | None = None
 
-    def start(self, tokens: Tensor, lengths: Sequence[int]) -> Batch:
-        batch = Batch(tokens, lengths)
+    def start(self, sequences: Sequence[Sequence[int]], device: torch.device) -> Batch:
+        tokens, sharing = (
+            torch.tensor([token for ids in sequences for token in ids], device=device),
+            Sharing(sequences, device),
+        )
+        batch = Batch(tokens, [len(ids) for ids in sequences], sharing=sharing if sharing.saves_rows else None)
         batch.rotations = [tokens.new_empty(len(tokens), width, dtype=torch.float32) for width in self.outline["ropes"]]
         with self.turn(batch):
             for rope, out in enumerate(batch.rotations):
@@ -49,14 +53,18 @@ class Forward:
                 self.batch = batch
             yield
 
-    def normed(self, batch: Batch, weights: Sequence[Weights], checkpoints_layers: bool) -> Tensor:
-        """The final norm's result."""
+    def normed(self, batch: Batch, weights: Sequence[Weights], checkpoints_layers: bool, rows: Tensor) -> Tensor:
+        """The final norm's result, for these rows of the batch."""
 
         def run(steps: Sequence[Step], before: Mapping[int, Tensor]) -> dict[int, Tensor]:
             results = dict(before)
             for step in steps:
                 inputs, own = [results[index] for index in step.inputs], weights[step.index]
-                results[step.index] = _run((self, step, batch, own), *inputs, *own.tensors())
+                if batch.sharing and step.takes_positions:
+                    whole = _run((self, step, batch, own), *map(batch.sharing.repeated, inputs), *own.tensors())
+                    results[step.index] = batch.sharing.once(whole)
+                else:
+                    results[step.index] = _run((self, step, batch, own), *inputs, *own.tensors())
                 results = {index: x for index, x in results.items() if self.last_reader[index] > step.index}
             return results
 
@@ -67,12 +75,13 @@ class Forward:
                 results = torch.utils.checkpoint.checkpoint(run, list(steps), results, **options)
             else:
                 results = run(list(steps), results)
-        return results[self.head[0].inputs[0]]
+        normed = results[self.head[0].inputs[0]]
+        return batch.sharing.repeated(normed, rows) if batch.sharing else normed.index_select(0, rows)
 
     def run(self, step: Step, batch: Batch, inputs: Sequence[Tensor], weights: Weights) -> Tensor:
         def issue(step: Step, inputs: Sequence[Tensor], arrays: Any) -> Tensor:
             dtype = self.operand if step.spec["is_operand"] else torch.float32
-            out = Like(batch.tokens, dtype).new_empty((len(batch.tokens), step.spec["cols"]))
+            out = Like(batch.tokens, dtype).new_empty((len(inputs[0] if inputs else batch.tokens), step.spec["cols"]))
             self.native.run(step.index, inputs, arrays, out)
             return out
 

@@ -21,6 +21,10 @@ class Step:
     """The attention whose keys and values it borrows. That one's input comes last among its own."""
 
     @property
+    def takes_positions(self) -> bool:
+        return self.spec["kind"] in ("embed", "attention", "delta_net") or "rope" in self.spec["options"]
+
+    @property
     def keys_options(self) -> Any:
         return (self.lender or self).spec["options"]
 
