@@ -8,14 +8,14 @@ use std::ops::Range;
 use super::Cpu;
 use super::activation::glu;
 use super::dot::{Dot, Finish, Product, Strip, depth};
-use super::integer::{self, Records};
+use super::integer;
 use super::isa::{Isa, vectorize};
-use super::layout::{Encoding, Layout, Sink};
+use super::layout::{Layout, Sink};
 use super::memory::with_scratch;
 use super::simd::*;
 use super::weights::{BLOCK_WORDS, Block, Geometry, InPlace, PANEL, Packed, SPARE_WORDS, STRIPS};
 use crate::numerics::{Operand, Order, SEGMENT};
-use crate::ops::{Epilogue, Tensor, Weights};
+use crate::ops::{Epilogue, Format, Tensor, Weights};
 
 /// A band's operands should stay in the second-level cache while the panels pass.
 const BAND_BYTES: usize = 384 << 10;
@@ -78,8 +78,9 @@ impl Cpu {
             Right::Integers(packed) => (packed.geometry, BLOCK_WORDS),
         };
         let (panels, x_layout) = (geometry.panels, self.layout(x));
-        // Arranging a block costs more than rows from the last cache do. AVX2 is slow enough never to wait for those.
-        let is_tall = self.isa == Isa::Avx2 || matches!(weights, Right::InPlace(_));
+        // Arranging a block costs more than rows from the last cache do. AVX2 is slow enough never to wait for those, and
+        // rows of integers are short enough.
+        let is_tall = self.isa == Isa::Avx2 || matches!(weights, Right::InPlace(_)) || matches!(x.format(), Format::Quantised(_));
         let bands = self.bands(groups, x_layout, panels, is_tall);
         let (vectors, out) = (self.vectors, self.sink(out));
         let out = if epilogue == Epilogue::Add { out } else { out.write_only() };
@@ -113,10 +114,7 @@ impl Cpu {
 
     /// Cuts groups into bands that suit the cache, or the tallest, and finer if the threads would otherwise run out of tasks.
     fn bands(&self, groups: &[Band], x: Layout, panels: usize, is_tall: bool) -> Vec<Band> {
-        let row_bytes = match x.encoding {
-            Some(Encoding::Quantised(_)) => x.cols.div_ceil(SEGMENT) * Records::BYTES_READ,
-            floats => 4 * floats.map_or(0, |encoding| encoding.words(x.cols)),
-        };
+        let row_bytes = 4 * x.encoding.map_or(0, |encoding| encoding.words(x.cols));
         let for_cache =
             if is_tall { BAND_ROWS.end } else { (BAND_BYTES / row_bytes.max(1)).clamp(BAND_ROWS.start, BAND_ROWS.end) };
         let for_threads = (4 * self.team.threads()).div_ceil((panels * groups.len()).max(1));

@@ -15,7 +15,7 @@ pub(super) const NEON: Kernels = signed(family!(Neon, Pairs, "neon", 4, every [4
 pub(super) const NEON_DOT: Kernels = signed(family!(Neon, Sdot, "neon,dotprod", 6, every [6 2 1]));
 
 const fn signed(bytes: super::Family) -> Kernels {
-    Kernels { bytes, signed: true, small: None, wide: None }
+    Kernels { bytes, signed: true, small: None, wide: None, panels: &[] }
 }
 
 type Words = u32x16<Neon>;

@@ -31,34 +31,43 @@ impl Kernels {
 /// # Safety
 /// The CPU must have `T`'s instructions, and `run` must be a multiple of 4 that divides a segment's steps.
 #[cfg_attr(optimised, inline(always))]
-pub(super) unsafe fn bare_loop<S: Simd, T: Step<S>, const ROWS: usize>(simd: S, run: usize) -> usize {
-    let zero = u32x16::splat(simd, 0);
+pub(super) unsafe fn bare_loop<S: Simd, T: Step<S>, const SUMS: usize>(simd: S, run: usize) -> usize {
+    // AVX-512 has the registers for each input to serve two strips.
+    let (zero, strips) = (u32x16::splat(simd, 0), if size_of::<S::u32s>() == 4 * WIDTH { 2 } else { 1 });
     // Enough for a segment of weights, and for the rows' records.
-    let (operands, mut totals) = ([zero + 0x0102_0304; 2 * SEGMENT / STEP], [zero; ROWS]);
+    let (operands, mut totals) = ([zero + 0x0102_0304; 2 * SEGMENT / STEP], [zero; SUMS]);
     let (operands, totals) = black_box((operands.as_ptr().cast::<u32>(), totals.as_mut_ptr().cast::<u32>()));
     for _ in 0..STEPS / run {
-        let (mut x, mut w, mut sums) = (black_box(operands), operands, [zero; ROWS]);
+        let (mut x, mut w, mut sums) = (black_box(operands), operands, [zero; SUMS]);
         // SAFETY: the caller's promise, and every address is in the arrays above.
         unsafe {
+            macro_rules! weights {
+                ($step:literal) => {{
+                    let first = w.wrapping_add($step * T::VECTORS * WIDTH);
+                    let last = first.wrapping_add((strips - 1) * SEGMENT / STEP * WIDTH);
+                    [T::weights(read(simd, first), first), T::weights(read(simd, last), last)]
+                }};
+            }
             macro_rules! steps {
                 ($($step:literal)*) => {$(
-                    let address = w.wrapping_add($step * T::VECTORS * WIDTH);
-                    let weights = T::weights(read(simd, address), address);
-                    for_rows!(row in ROWS => sums[row] = T::step(sums[row], weights, x.wrapping_add(row * T::ROW_WORDS + $step)));
+                    let weights = weights!($step);
+                    for_rows!(sum in SUMS => {
+                        sums[sum] = T::step(sums[sum], weights[sum % strips], x.wrapping_add(sum / strips * T::ROW_WORDS + $step))
+                    });
                 )*};
             }
-            let weights = T::weights(read(simd, w), w);
-            for_rows!(row in ROWS => sums[row] = T::first_step(weights, x.wrapping_add(row * T::ROW_WORDS)));
+            let weights = weights!(0);
+            for_rows!(sum in SUMS => sums[sum] = T::first_step(weights[sum % strips], x.wrapping_add(sum / strips * T::ROW_WORDS)));
             steps!(1 2 3);
             for _ in 1..run / 4 {
                 (x, w) = (x.wrapping_add(4), w.wrapping_add(4 * T::VECTORS * WIDTH));
                 steps!(0 1 2 3);
             }
-            for_rows!(row in ROWS => {
-                let total = totals.wrapping_add(row * WIDTH);
-                write(read(simd, total) + T::finish(sums[row], None), total)
+            for_rows!(sum in SUMS => {
+                let total = totals.wrapping_add(sum * WIDTH);
+                write(read(simd, total) + T::finish(sums[sum], None), total)
             });
         }
     }
-    2 * STEPS * STEP * WIDTH * ROWS
+    2 * STEPS * STEP * WIDTH * SUMS
 }

@@ -8,6 +8,7 @@ use super::plan::{Method, Plan};
 use super::quantise::BLOCKS;
 use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::simd::*;
+use crate::cpu::weights::STRIPS;
 use crate::numerics::SEGMENT;
 use crate::numerics::integer::BLOCK;
 use crate::ops::{Levels, SUB_BLOCK, ScaleType};
@@ -29,11 +30,11 @@ pub(super) struct Expanded {
 }
 
 impl Expanded {
-    /// The scratch memory for a block of floats is enough.
+    /// One for each strip. The scratch memory for a block of floats is enough.
     #[cfg_attr(optimised, inline(always))]
-    pub fn in_scratch(scratch: &mut [f32]) -> &mut Self {
+    pub fn in_scratch(scratch: &mut [f32]) -> &mut [Self; STRIPS] {
         // SAFETY: the slice has the size, and any bits are valid words.
-        unsafe { &mut *scratch[..size_of::<Self>() / 4].as_mut_ptr().cast() }
+        unsafe { &mut *scratch[..size_of::<[Self; STRIPS]>() / 4].as_mut_ptr().cast() }
     }
 }
 

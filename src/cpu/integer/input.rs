@@ -65,8 +65,6 @@ impl Records {
     pub const WORDS: usize = SEGMENT + (size_of::<Record>() + Self::WIDE_BYTES) / 4;
     /// A kernel may read one record past the last, so each kind ends with a spare one.
     pub const SPARE_WORDS: usize = Self::WORDS - SEGMENT;
-    /// About how many bytes of those a matmul reads.
-    pub const BYTES_READ: usize = size_of::<WideRecord>();
 
     /// `words` is the start of the tensor, on a cache line.
     #[cfg_attr(optimised, inline(always))]

@@ -6,7 +6,7 @@ use std::ptr::null;
 
 use super::expand::{Ahead, Expanded, Vector, expand};
 use super::input::{Record, Records, WideRecord};
-use super::pack::{Packed, block_vectors, segments, take_block};
+use super::pack::{Packed, Strip, block_vectors, segments, take_block};
 use super::plan::{Method, Plan, Rows};
 use super::tile::Tile;
 use super::{Kernels, STEP};
@@ -26,7 +26,13 @@ pub(in crate::cpu) struct Product<'a> {
     /// Inputs in a chain, if the control cuts them.
     cut: Option<usize>,
     /// For each coding, and each kind of [`Rows`] that some band has.
-    passes: Vec<[Option<Pass>; 3]>,
+    passes: Vec<[Option<Passes>; Rows::ALL.len()]>,
+}
+
+struct Passes {
+    of_strip: Pass,
+    /// For a panel whose two strips have this coding.
+    of_panel: Option<Pass>,
 }
 
 /// All that is the same for each block of one coding. With few rows, working it out would take as long as the kernel.
@@ -45,14 +51,18 @@ impl<'a> Product<'a> {
         segment: usize,
         heights: impl Iterator<Item = usize>,
     ) -> Self {
-        let (cut, mut is_used) = ((segment < SEGMENT).then_some(segment), [false; 3]);
+        let (cut, mut is_used) = ((segment < SEGMENT).then_some(segment), [false; Rows::ALL.len()]);
         heights.for_each(|rows| is_used[Rows::of(rows) as usize] = true);
         let lens = [SEGMENT, segments(weights.len).last().map_or(SEGMENT, |(_, len)| len)];
-        let pass = |coding, rows| {
-            let plan = Plan::new(kernels, coding, x.grouping, rows, cut.is_some());
-            Pass { plan, blocks: lens.map(|len| (block_vectors(coding, len), Places::new(&plan, 0..len))) }
+        let pass = |plan: Plan| Pass {
+            plan,
+            blocks: lens.map(|len| (block_vectors(plan.coding, len), Places::new(&plan, 0..len))),
         };
-        let passes = |&coding| Rows::ALL.map(|rows| is_used[rows as usize].then(|| pass(coding, rows)));
+        let both = |coding, rows| {
+            let plan = Plan::new(kernels, coding, x.grouping, rows, cut.is_some());
+            Passes { of_strip: pass(plan), of_panel: plan.for_panel(kernels, rows).filter(|_| cut.is_none()).map(pass) }
+        };
+        let passes = |&coding| Rows::ALL.map(|rows| is_used[rows as usize].then(|| both(coding, rows)));
         Self { weights, x, cut, passes: weights.codings.iter().map(passes).collect() }
     }
 
@@ -69,26 +79,35 @@ impl<'a> Product<'a> {
         scratch: &mut [f32],
         sums: &mut [f32],
     ) {
-        let (expanded, sums) = (Expanded::in_scratch(scratch), &mut sums[..(rows.len() + 1) * PANEL]);
+        let ([expanded, second], sums) = (Expanded::in_scratch(scratch), &mut sums[..(rows.len() + 1) * PANEL]);
         let (panel, height) = (&self.weights.panels[panel], Rows::of(rows.len()));
         let (mut vectors, strips) = (self.weights.vectors_of(panel), &self.weights.strips[panel.strips.clone()]);
+        let passes = |strip: &Strip| self.passes[strip.coding][height as usize].as_ref().expect("a band has it");
+        let of_panel = match strips {
+            [first, second] if first.coding == second.coding && first.column == 0 => passes(first).of_panel.as_ref(),
+            _ => None,
+        };
         sums.fill(0.0);
         for (segment, len) in segments(self.weights.len) {
             let records = [self.x.record(rows.start, segment).cast(), self.x.wide_record(rows.start, segment).cast()];
-            for strip in strips {
-                let Pass { plan, blocks } = self.passes[strip.coding][height as usize].as_ref().expect("a band has it");
-                let (sizes, places) = &blocks[usize::from(len < SEGMENT)];
-                let mut ahead = Ahead(vectors.as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
-                let block = take_block(&mut vectors, *sizes);
-                let steps = expand(simd, plan, (block, len), expanded, &mut ahead);
-                let bytes = vectors.as_ptr().addr() + PREFETCH_DISTANCE - ahead.0.addr();
+            for strip in if of_panel.is_some() { &strips[..1] } else { strips } {
+                let Pass { plan, blocks } = of_panel.unwrap_or_else(|| &passes(strip).of_strip);
+                let ((sizes, places), distance) = (&blocks[usize::from(len < SEGMENT)], PREFETCH_DISTANCE * (2 * plan.strips - 1));
+                let mut ahead = Ahead(vectors.as_ptr().cast::<u8>().wrapping_add(distance));
+                let steps = expand(simd, plan, (take_block(&mut vectors, *sizes), len), expanded, &mut ahead);
+                let last_steps = match of_panel {
+                    Some(_) => expand(simd, plan, (take_block(&mut vectors, *sizes), len), second, &mut ahead),
+                    None => steps,
+                };
+                let bytes = vectors.as_ptr().addr() + distance - ahead.0.addr();
                 let operands =
                     Operands { plan, record: records[usize::from(plan.method == Method::Wide)], steps, expanded };
                 // SAFETY: the caller's promise, and `sums` has a panel for each row.
                 unsafe {
                     match self.cut {
                         None => {
-                            let mut tile = Tile { ahead: ahead.0, ..operands.tile(places, &mut sums[strip.column..]) };
+                            let tile = operands.tile(places, &mut sums[strip.column..]);
+                            let mut tile = Tile { ahead: ahead.0, strip_bytes: last_steps.addr() - steps.addr(), ..tile };
                             run(plan, &mut tile, rows.len(), bytes);
                         }
                         Some(cut) => operands.add_pieces(len, cut, strip.column, &mut sums[..rows.len() * PANEL]),
@@ -166,6 +185,7 @@ impl Operands<'_> {
         Tile {
             x: record.wrapping_byte_add(places.x),
             w: self.steps.wrapping_byte_add(places.w),
+            strip_bytes: 0,
             groups: places.groups,
             blocks: places.blocks,
             table: self.plan.table.as_ptr(),
@@ -212,7 +232,7 @@ impl Operands<'_> {
 /// All that `tile` describes must be readable for that many rows and one more, and their output this thread's.
 #[cfg_attr(optimised, inline(always))]
 unsafe fn run(plan: &Plan, tile: &mut Tile, mut rows: usize, bytes: usize) {
-    let (tallest, blocks) = (plan.kernels[0].0 as u32, (tile.groups * tile.blocks) as u32);
+    let (tallest, blocks) = (plan.kernels[0].0 as u32, (plan.strips * tile.groups * tile.blocks) as u32);
     let turns = if rows as u32 <= tallest { blocks } else { blocks * (rows as u32).div_ceil(tallest) };
     tile.ahead_bytes = (bytes as u32).div_ceil(turns) as usize;
     let row_bytes = if plan.method == Method::Wide { size_of::<WideRecord>() } else { size_of::<Record>() };
@@ -221,7 +241,11 @@ unsafe fn run(plan: &Plan, tile: &mut Tile, mut rows: usize, bytes: usize) {
         if padded < height {
             continue;
         }
-        let count = if padded < 2 * height { 1 } else { (padded as u32 / height as u32) as usize };
+        let mut count = if padded < 2 * height { 1 } else { (padded as u32 / height as u32) as usize };
+        // Two rows of a panel are too few to hide the latency of their steps, so 8 are 4 and 4.
+        if plan.strips > 1 && height == 6 && (1..=2).contains(&rows.saturating_sub(height * count)) {
+            count -= 1;
+        }
         // SAFETY: the caller's promise, and holding a kernel proves that the CPU can run it.
         unsafe { kernel(tile, count) };
         rows = rows.saturating_sub(height * count);
@@ -249,7 +273,7 @@ impl Packed {
     ) {
         let [scratch, values] = memory;
         let (panel, column, lane) = (&self.panels[row / PANEL], row % PANEL / WIDTH * WIDTH, row % WIDTH);
-        let (mut vectors, expanded) = (self.vectors_of(panel), Expanded::in_scratch(scratch));
+        let (mut vectors, [expanded, _]) = (self.vectors_of(panel), Expanded::in_scratch(scratch));
         for ((_, len), values) in segments(self.len).zip(values.chunks_mut(SEGMENT)) {
             for strip in &self.strips[panel.strips.clone()] {
                 let coding = self.codings[strip.coding];

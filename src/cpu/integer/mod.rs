@@ -14,6 +14,8 @@ mod input;
 mod matmul;
 mod mxfp4;
 mod pack;
+#[cfg(target_arch = "x86_64")]
+mod panel;
 mod plan;
 mod quantise;
 mod tile;
@@ -27,7 +29,7 @@ pub(super) use quantise::{rotate, unrotate};
 #[cfg(all(test, target_arch = "x86_64"))]
 pub(super) use x86::VNNI_STAND_IN;
 
-use self::tile::Family;
+use self::tile::{Family, Heights, Key};
 use super::isa::{Isa, Vectors};
 use crate::ops::{Coding, Levels};
 
@@ -45,6 +47,8 @@ pub(super) struct Kernels {
     small: Option<Family>,
     /// AVX2 alone: for many rows, and weights of 8 bits that are widened to 16.
     wide: Option<Family>,
+    /// AVX-512 alone: for both strips of a panel at once.
+    panels: &'static [(Key, Heights)],
 }
 
 impl Kernels {

@@ -1,28 +1,32 @@
 //! Choosing the kernels for some weights and rows.
 
 use super::expand::Vector;
-use super::tile::{Heights, shape};
+use super::tile::{Heights, Key, shape};
 use super::{Kernels, largest};
+use crate::cpu::weights::STRIPS;
 use crate::numerics::integer::{BLOCK, Grouping};
 use crate::ops::{Coding, Levels, SUB_BLOCK};
 
 /// How many rows meet a block.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) enum Rows {
     One,
+    /// Up to eight.
+    Eight,
     Few,
     /// Enough to repay widening it.
     Many,
 }
 
 impl Rows {
-    pub const ALL: [Self; 3] = [Self::One, Self::Few, Self::Many];
+    pub const ALL: [Self; 4] = [Self::One, Self::Eight, Self::Few, Self::Many];
 
     #[inline]
     pub fn of(count: usize) -> Self {
         match count {
             1 => Self::One,
-            ..=24 => Self::Few,
+            ..=8 => Self::Eight,
+            9..=24 => Self::Few,
             _ => Self::Many,
         }
     }
@@ -42,6 +46,8 @@ pub(super) struct Plan {
     pub coding: Coding,
     pub method: Method,
     pub kernels: Heights,
+    /// How many strips they take at once.
+    pub strips: usize,
     /// Whether they read the codes where they lie.
     pub is_direct: bool,
     /// See [`Kernels::zero`].
@@ -77,15 +83,10 @@ impl Plan {
             Levels::Table(table) => Some(bytemuck::cast([table.map(|level| (level as u8).wrapping_add(zero)); 4])),
             Levels::Minus(_) => None,
         };
-        let shape = match (coding.sub_width, coding.has_offsets) {
-            (None, false) if run > BLOCK => shape::WHOLE,
-            (None, false) if group == BLOCK => shape::PLAIN,
-            (Some(_), _) if group > BLOCK => shape::NESTED,
-            _ => shape::ANY,
-        };
+        let shape = shape_of(coding, group, run);
         let find = |bits, table| {
-            let with = |shape| family.kernels.iter().find(|(key, _)| *key == (shape, run.min(BLOCK), bits, table));
-            with(shape).or(with(shape::ANY)).map(|&(_, kernels)| kernels)
+            let with = |shape| find(family.kernels, (shape, run.min(BLOCK), bits, table));
+            with(shape).or(with(shape::ANY))
         };
         let direct = find(coding.bits, table.is_some()).filter(|_| rows == Rows::One && !is_cut);
         let kernels = direct.or(find(8, false)).expect("a family has kernels for all that its method takes");
@@ -93,6 +94,7 @@ impl Plan {
             coding,
             method,
             kernels,
+            strips: 1,
             is_direct: direct.is_some(),
             zero,
             table: table.unwrap_or_default(),
@@ -100,5 +102,33 @@ impl Plan {
             run,
             pair,
         }
+    }
+
+    /// The same for two strips at once, if there are kernels for that.
+    pub fn for_panel(self, kernels: &Kernels, rows: Rows) -> Option<Self> {
+        let Self { coding, group, .. } = self;
+        let (run, has_table) = (coding.sub_width.unwrap_or(group), matches!(coding.levels, Levels::Table(_)));
+        let shape = match shape_of(coding, group, run) {
+            shape::NESTED if coding.has_offsets => shape::OFFSETS,
+            shape => shape,
+        };
+        let find = |bits, table| find(kernels.panels, (shape, run.min(BLOCK), bits, table));
+        // Each tile of a direct kernel unpacks the codes again, and those of 4 bits take the fewest instructions.
+        let most = if coding.bits == 4 { Rows::Few } else { Rows::Eight };
+        let direct = find(coding.bits, has_table).filter(|_| rows <= most);
+        Some(Self { kernels: direct.or(find(8, false))?, strips: STRIPS, is_direct: direct.is_some(), run, ..self })
+    }
+}
+
+fn find(kernels: &[(Key, Heights)], key: Key) -> Option<Heights> {
+    kernels.iter().find(|(own, _)| *own == key).map(|&(_, heights)| heights)
+}
+
+fn shape_of(coding: Coding, group: usize, run: usize) -> u8 {
+    match (coding.sub_width, coding.has_offsets) {
+        (None, false) if run > BLOCK => shape::WHOLE,
+        (None, false) if group == BLOCK => shape::PLAIN,
+        (Some(_), _) if group > BLOCK => shape::NESTED,
+        _ => shape::ANY,
     }
 }

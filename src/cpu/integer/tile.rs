@@ -23,6 +23,8 @@ pub(super) struct Tile {
     pub x: *const u32,
     /// For each step, [`Step::VECTORS`] vectors; or for a direct kernel, the packed codes.
     pub w: *const u32,
+    /// For a kernel of two strips, the bytes from there to the second strip's.
+    pub strip_bytes: usize,
     /// For a direct kernel whose codes need one, the byte that each stands for.
     pub table: *const u32,
     pub groups: usize,
@@ -111,7 +113,7 @@ pub(super) unsafe fn broadcast<S: Simd>(simd: S, address: *const u32) -> u32x16<
 }
 
 #[cfg_attr(optimised, inline(always))]
-fn to_floats<S: Simd>(integers: u32x16<S>) -> f32x16<S> {
+pub(super) fn to_floats<S: Simd>(integers: u32x16<S>) -> f32x16<S> {
     integers.bitcast::<i32x16<S>>().to_float()
 }
 
@@ -124,6 +126,8 @@ pub(super) mod shape {
     pub const WHOLE: u8 = 2;
     /// One group, with sub-scales.
     pub const NESTED: u8 = 3;
+    /// For two strips, [`NESTED`] has no sub-offsets. This has them, and so its weights have no zero.
+    pub const OFFSETS: u8 = 4;
 }
 
 /// Runs `tiles` tiles of `ROWS` rows, one below the other.
@@ -313,7 +317,7 @@ pub(super) unsafe fn multiply<
 /// # Safety
 /// `block` must be one of the tile's.
 #[cfg_attr(optimised, inline(always))]
-unsafe fn read_step<S: Simd, T: Step<S>, const BITS: usize, const TABLE: bool>(
+pub(super) unsafe fn read_step<S: Simd, T: Step<S>, const BITS: usize, const TABLE: bool>(
     simd: S,
     tile: &Tile,
     block: *const u32,
@@ -332,7 +336,7 @@ unsafe fn read_step<S: Simd, T: Step<S>, const BITS: usize, const TABLE: bool>(
 
 /// Prefetches the next `bytes`, which are at most 9 lines.
 #[cfg_attr(optimised, inline(always))]
-fn prefetch_spread(ahead: &mut *const u8, bytes: usize) {
+pub(super) fn prefetch_spread(ahead: &mut *const u8, bytes: usize) {
     macro_rules! lines {
         ($($line:literal)*) => {{ $(prefetch(ahead.wrapping_add(64 * $line), Purpose::Soon);)* }};
     }
@@ -362,7 +366,7 @@ pub(super) struct Family {
     pub bare: super::ceiling::BareLoop,
 }
 
-/// The [`Family`] of `$step`, whose tallest tile has `$most` rows. The first list has tiles with their heights, and the
+/// The [`Family`] of `$step`, whose tallest tile has `$most` sums. The first list has tiles with their heights, and the
 /// second has direct kernels. The features must include all those of the token, or its operations aren't inlined.
 macro_rules! family {
     ($simd:ty, $step:ty, $features:literal, $most:literal, every $rows:tt) => {

@@ -10,6 +10,7 @@ use super::Kernels;
 use super::expand::Vector;
 use super::input::WideRecord;
 use super::pack::BLOCK_STEPS;
+use super::panel::panel_kernels;
 use super::tile::{Step, broadcast, family};
 use crate::cpu::simd::*;
 use crate::numerics::math::ROUNDER;
@@ -48,14 +49,25 @@ pub(super) const AVX2: Kernels = Kernels {
         direct
     )),
     wide: Some(with_features!(avx2, family, Winograd, 4, [(PLAIN, 32, [4 1]) (WHOLE, 32, [4 1])], [])),
+    panels: &[],
 };
 
 pub(super) const AVX_VNNI: Kernels = vnni(with_features!(avx_vnni, family, Vnni, 6, every [6 2 1]));
 
-pub(super) const AVX512: Kernels = vnni(with_features!(avx512, family, Vnni, 8, every [8 4 2 1]));
+pub(super) const AVX512: Kernels = Kernels {
+    panels: with_features!(
+        avx512, panel_kernels, Vnni,
+        (WHOLE, 32, 8, false, [6 4 2 1]) (PLAIN, 32, 8, false, [6 4 2 1])
+        (NESTED, 32, 8, false, [6 4 2 1]) (NESTED, 16, 8, false, [6 4 2 1])
+        (OFFSETS, 32, 8, false, [6 4 2 1]) (OFFSETS, 16, 8, false, [6 4 2 1])
+        (PLAIN, 32, 4, false, [6 4 2 1]) (PLAIN, 32, 4, true, [6 4 2 1]) (PLAIN, 32, 5, false, [4 2 1])
+        (OFFSETS, 32, 4, false, [6 4 2 1]) (OFFSETS, 32, 5, false, [4 2 1]) (NESTED, 16, 6, false, [4 2 1])
+    ),
+    ..vnni(with_features!(avx512, family, Vnni, 12, [(ANY, 32, [8 4 2 1]) (ANY, 16, [8 4 2 1])], []))
+};
 
 const fn vnni(bytes: super::Family) -> Kernels {
-    Kernels { bytes, signed: false, small: None, wide: None }
+    Kernels { bytes, signed: false, small: None, wide: None, panels: &[] }
 }
 
 type Words = u32x16<Avx2>;
@@ -79,6 +91,15 @@ pub(in crate::cpu) use by_halves;
 pub(in crate::cpu) fn pin(mut sum: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
     unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
+/// [`pin`] for AVX-512.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pin_512(mut sum: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
 }
 
@@ -336,7 +357,7 @@ impl Step<Avx2> for Vnni {
         // SAFETY: the caller's promise.
         unsafe {
             let x = broadcast(sum.simd, x);
-            by_halves!(|sum, w, x| _mm256_dpbusd_avx_epi32(sum, w, x))
+            by_halves!(|sum, w, x| pin(_mm256_dpbusd_avx_epi32(sum, w, x)))
         }
     }
 
@@ -350,7 +371,7 @@ impl Step<Avx512> for Vnni {
     #[cfg_attr(optimised, inline(always))]
     unsafe fn step(sum: u32x16<Avx512>, [w, _]: [u32x16<Avx512>; 2], x: *const u32) -> u32x16<Avx512> {
         // SAFETY: the caller's promise.
-        unsafe { _mm512_dpbusd_epi32(sum.into(), w.into(), broadcast(sum.simd, x).into()).simd_into(sum.simd) }
+        unsafe { pin_512(_mm512_dpbusd_epi32(sum.into(), w.into(), broadcast(sum.simd, x).into())).simd_into(sum.simd) }
     }
 
     #[cfg_attr(optimised, inline(always))]
