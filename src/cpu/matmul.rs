@@ -80,7 +80,8 @@ impl Cpu {
         let (panels, x_layout) = (geometry.panels, self.layout(x));
         // Arranging a block costs more than rows from the last cache do. AVX2 is slow enough never to wait for those, and
         // rows of integers are short enough.
-        let is_tall = self.isa == Isa::Avx2 || matches!(weights, Right::InPlace(_)) || matches!(x.format(), Format::Quantised(_));
+        let is_tall =
+            self.isa == Isa::Avx2 || matches!(weights, Right::InPlace(_)) || matches!(x.format(), Format::Quantised(_));
         let bands = self.bands(groups, x_layout, panels, is_tall);
         let (vectors, out) = (self.vectors, self.sink(out));
         let out = if epilogue == Epilogue::Add { out } else { out.write_only() };

@@ -56,6 +56,11 @@ pub(super) const fn is_avx2<S: Simd>() -> bool {
 }
 
 #[inline(always)]
+pub(super) const fn is_avx512<S: Simd>() -> bool {
+    size_of::<S::u32s>() == 64
+}
+
+#[inline(always)]
 pub(super) fn splat<S: Simd>(simd: S, x: f32) -> f32x16<S> {
     f32x16::splat(simd, x)
 }

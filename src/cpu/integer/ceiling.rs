@@ -33,7 +33,7 @@ impl Kernels {
 #[cfg_attr(optimised, inline(always))]
 pub(super) unsafe fn bare_loop<S: Simd, T: Step<S>, const SUMS: usize>(simd: S, run: usize) -> usize {
     // AVX-512 has the registers for each input to serve two strips.
-    let (zero, strips) = (u32x16::splat(simd, 0), if size_of::<S::u32s>() == 4 * WIDTH { 2 } else { 1 });
+    let (zero, strips) = (u32x16::splat(simd, 0), if is_avx512::<S>() { 2 } else { 1 });
     // Enough for a segment of weights, and for the rows' records.
     let (operands, mut totals) = ([zero + 0x0102_0304; 2 * SEGMENT / STEP], [zero; SUMS]);
     let (operands, totals) = black_box((operands.as_ptr().cast::<u32>(), totals.as_mut_ptr().cast::<u32>()));

@@ -92,7 +92,8 @@ impl<'a> Product<'a> {
             let records = [self.x.record(rows.start, segment).cast(), self.x.wide_record(rows.start, segment).cast()];
             for strip in if of_panel.is_some() { &strips[..1] } else { strips } {
                 let Pass { plan, blocks } = of_panel.unwrap_or_else(|| &passes(strip).of_strip);
-                let ((sizes, places), distance) = (&blocks[usize::from(len < SEGMENT)], PREFETCH_DISTANCE * (2 * plan.strips - 1));
+                let ((sizes, places), distance) =
+                    (&blocks[usize::from(len < SEGMENT)], PREFETCH_DISTANCE * (2 * plan.strips - 1));
                 let mut ahead = Ahead(vectors.as_ptr().cast::<u8>().wrapping_add(distance));
                 let steps = expand(simd, plan, (take_block(&mut vectors, *sizes), len), expanded, &mut ahead);
                 let last_steps = match of_panel {
@@ -107,7 +108,8 @@ impl<'a> Product<'a> {
                     match self.cut {
                         None => {
                             let tile = operands.tile(places, &mut sums[strip.column..]);
-                            let mut tile = Tile { ahead: ahead.0, strip_bytes: last_steps.addr() - steps.addr(), ..tile };
+                            let mut tile =
+                                Tile { ahead: ahead.0, strip_bytes: last_steps.addr() - steps.addr(), ..tile };
                             run(plan, &mut tile, rows.len(), bytes);
                         }
                         Some(cut) => operands.add_pieces(len, cut, strip.column, &mut sums[..rows.len() * PANEL]),

@@ -55,7 +55,12 @@ pub(super) unsafe fn multiply<
             /// A strip's vector of a list in its expanded block.
             macro_rules! of_strip {
                 ($list:expr, $index:expr, $strip:expr) => {
-                    read(simd, $list.wrapping_add(WIDTH.wrapping_mul($index)).wrapping_byte_add($strip * size_of::<Expanded>()))
+                    read(
+                        simd,
+                        $list
+                            .wrapping_add(WIDTH.wrapping_mul($index))
+                            .wrapping_byte_add($strip * size_of::<Expanded>()),
+                    )
                 };
             }
             macro_rules! chain {

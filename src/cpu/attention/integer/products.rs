@@ -13,6 +13,8 @@ use crate::numerics::TILE;
 pub const SQUARE: usize = WIDTH * WIDTH;
 /// The most rows whose sums are in registers together.
 const MOST_ROWS: usize = 4;
+/// And the most strips of 16 lanes, on AVX-512. The others have the registers for one.
+const MOST_STRIPS: usize = 4;
 
 /// One row's 16 factors for a square, in 16 bits each. With a depth of 4 they are bytes, and fill half of it.
 pub type Factors = [u32; 8];
@@ -122,12 +124,11 @@ unsafe fn multiply_rows<S: Simd, I: Instructions<S>, const VALUES: bool, const R
     product: &mut Product,
     first_row: usize,
 ) {
-    let Product { factors, stride, pages, width, rescaling, .. } = *product;
+    let Product { factors, stride, pages, width, .. } = *product;
     let (strips, length) = if VALUES { (width / WIDTH, pages.len()) } else { (pages.len(), width / WIDTH) };
-    let (factors, out) = (factors[first_row..].as_ptr(), product.out.as_mut_ptr());
+    let (factors, mut starts) = (factors[first_row..].as_ptr(), [u32x16::splat(simd, 0); ROWS]);
     // SAFETY: every address is inside the product, and the caller vouches for that and for the instructions.
     unsafe {
-        let mut starts = [u32x16::splat(simd, 0); ROWS];
         if is_unsigned::<S, I>(VALUES) {
             for (row, start) in starts.iter_mut().enumerate() {
                 let mut sum = 0;
@@ -139,19 +140,51 @@ unsafe fn multiply_rows<S: Simd, I: Instructions<S>, const VALUES: bool, const R
                 *start = u32x16::splat(simd, (-128 * sum) as u32);
             }
         }
-        for strip in 0..strips {
-            let mut sums = starts;
-            for index in 0..length {
-                let (page, square) = if VALUES { (pages[index], strip) } else { (pages[strip], index) };
-                for line in 0..SQUARE / 64 {
+        let wide = if const { is_avx512::<S>() } { strips - strips % MOST_STRIPS } else { 0 };
+        for strip in (0..wide).step_by(MOST_STRIPS) {
+            multiply_tile::<S, I, VALUES, ROWS, MOST_STRIPS>(starts, product, (first_row, strip), length);
+        }
+        for strip in wide..strips {
+            multiply_tile::<S, I, VALUES, ROWS, 1>(starts, product, (first_row, strip), length);
+        }
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "in a dev build an iterator would take the sums out of their registers")]
+unsafe fn multiply_tile<S: Simd, I: Instructions<S>, const VALUES: bool, const ROWS: usize, const STRIPS: usize>(
+    starts: [u32x16<S>; ROWS],
+    product: &mut Product,
+    (first_row, first_strip): (usize, usize),
+    length: usize,
+) {
+    let Product { factors, stride, pages, width, rescaling, .. } = *product;
+    let (simd, mut sums) = (starts[0].simd, [starts; STRIPS]);
+    let (factors, out) = (factors[first_row..].as_ptr(), product.out.as_mut_ptr());
+    // SAFETY: as above.
+    unsafe {
+        for index in 0..length {
+            let mut squares = [std::ptr::null(); STRIPS];
+            for strip in 0..STRIPS {
+                let (page, square) = if VALUES { (index, first_strip + strip) } else { (first_strip + strip, index) };
+                let page = pages.get_unchecked(page);
+                squares[strip] = page.first.wrapping_add(square * SQUARE);
+                for line in 0..if first_row == 0 || STRIPS == 1 { SQUARE / 64 } else { 0 } {
                     prefetch(page.ahead.wrapping_add(square * SQUARE + 64 * line), Purpose::Soon);
                 }
-                let factors = &*factors.wrapping_add(index * stride).cast();
-                add_square::<S, I, VALUES, ROWS>(&mut sums, factors, page.first.wrapping_add(square * SQUARE));
             }
-            for (row, sum) in (first_row..first_row + ROWS).zip(sums) {
-                let out = out.wrapping_add(row * if VALUES { width } else { TILE } + strip * WIDTH).cast::<u32>();
-                let mut result: f32x16<_> = sum.bitcast::<i32x16<S>>().to_float();
+            add_squares::<S, I, VALUES, ROWS, STRIPS>(
+                &mut sums,
+                &*factors.wrapping_add(index * stride).cast(),
+                squares,
+            );
+        }
+        let rescaling = if VALUES { &rescaling[first_row..][..ROWS] } else { &[] };
+        for row in 0..ROWS {
+            let out = out.wrapping_add((first_row + row) * if VALUES { width } else { TILE } + first_strip * WIDTH);
+            for strip in 0..STRIPS {
+                let out = out.wrapping_add(strip * WIDTH).cast::<u32>();
+                let mut result: f32x16<_> = sums[strip][row].bitcast::<i32x16<S>>().to_float();
                 if VALUES {
                     let [old, new] = rescaling[row];
                     result = f32x16::from_words(read(simd, out)).mul_add_precise(old, result * new);
@@ -163,25 +196,25 @@ unsafe fn multiply_rows<S: Simd, I: Instructions<S>, const VALUES: bool, const R
 }
 
 #[inline(always)]
-#[allow(
-    clippy::needless_range_loop,
-    reason = "a dev build doesn't inline `zip`, and the sums would leave their registers"
-)]
-unsafe fn add_square<S: Simd, I: Instructions<S>, const VALUES: bool, const ROWS: usize>(
-    sums: &mut [u32x16<S>; ROWS],
+#[allow(clippy::needless_range_loop, reason = "as above")]
+unsafe fn add_squares<S: Simd, I: Instructions<S>, const VALUES: bool, const ROWS: usize, const STRIPS: usize>(
+    sums: &mut [[u32x16<S>; ROWS]; STRIPS],
     factors: &[Factors; ROWS],
-    square: *const i8,
+    squares: [*const i8; STRIPS],
 ) {
-    let simd = sums[0].simd;
+    let simd = sums[0][0].simd;
     for step in 0..WIDTH / I::DEPTH {
-        // SAFETY: the caller's promise.
-        let mut steps = unsafe { load_steps(simd, I::DEPTH, square.wrapping_add(step * WIDTH * I::DEPTH)) };
-        if is_unsigned::<S, I>(VALUES) {
-            steps ^= 0x8080_8080;
-        }
-        for row in 0..ROWS {
+        for strip in 0..STRIPS {
             // SAFETY: the caller's promise.
-            sums[row] = unsafe { I::dot::<VALUES>(sums[row], u32x16::splat(simd, factors[row][step]), steps) };
+            let mut steps = unsafe { load_steps(simd, I::DEPTH, squares[strip].wrapping_add(step * WIDTH * I::DEPTH)) };
+            if is_unsigned::<S, I>(VALUES) {
+                steps ^= 0x8080_8080;
+            }
+            for row in 0..ROWS {
+                let (sum, x) = (&mut sums[strip][row], u32x16::splat(simd, factors[row][step]));
+                // SAFETY: the caller's promise.
+                *sum = unsafe { I::dot::<VALUES>(*sum, x, steps) };
+            }
         }
     }
 }
