@@ -18,6 +18,8 @@ use crate::ops::{Format, SUB_BLOCK};
 
 /// How many bytes ahead of its reading a thread prefetches weights.
 pub(super) const PREFETCH_DISTANCE: usize = 4 << 10;
+/// The same when it reads two blocks side by side. That must reach past both.
+const PANEL_PREFETCH_DISTANCE: usize = 12 << 10;
 
 /// One integer matmul.
 pub(in crate::cpu) struct Product<'a> {
@@ -29,6 +31,7 @@ pub(in crate::cpu) struct Product<'a> {
     passes: Vec<[Option<Passes>; Rows::ALL.len()]>,
 }
 
+/// The ways through the blocks of one coding.
 struct Passes {
     of_strip: Pass,
     /// For a panel whose two strips have this coding.
@@ -92,8 +95,8 @@ impl<'a> Product<'a> {
             let records = [self.x.record(rows.start, segment).cast(), self.x.wide_record(rows.start, segment).cast()];
             for strip in if of_panel.is_some() { &strips[..1] } else { strips } {
                 let Pass { plan, blocks } = of_panel.unwrap_or_else(|| &passes(strip).of_strip);
-                let ((sizes, places), distance) =
-                    (&blocks[usize::from(len < SEGMENT)], PREFETCH_DISTANCE * (2 * plan.strips - 1));
+                let (sizes, places) = &blocks[usize::from(len < SEGMENT)];
+                let distance = if of_panel.is_some() { PANEL_PREFETCH_DISTANCE } else { PREFETCH_DISTANCE };
                 let mut ahead = Ahead(vectors.as_ptr().cast::<u8>().wrapping_add(distance));
                 let steps = expand(simd, plan, (take_block(&mut vectors, *sizes), len), expanded, &mut ahead);
                 let last_steps = match of_panel {
@@ -284,7 +287,7 @@ impl Packed {
                     continue;
                 }
                 // With this there is a scale and a pair of sub-offsets for each 32.
-                let plan = Plan::new(kernels, coding, Grouping::By32, Rows::Few, false);
+                let plan = Plan::new(kernels, coding, Grouping::By32, Rows::UpTo24, false);
                 let steps = expand(simd, &plan, (block, len), expanded, &mut Ahead(vectors.as_ptr().cast()));
                 for (step, values) in values[..len].chunks_mut(STEP).enumerate() {
                     let (block, half) = (step * STEP / BLOCK, step * STEP / SUB_BLOCK % 2);

@@ -11,22 +11,21 @@ use crate::ops::{Coding, Levels, SUB_BLOCK};
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) enum Rows {
     One,
-    /// Up to eight.
-    Eight,
-    Few,
+    UpTo8,
+    UpTo24,
     /// Enough to repay widening it.
     Many,
 }
 
 impl Rows {
-    pub const ALL: [Self; 4] = [Self::One, Self::Eight, Self::Few, Self::Many];
+    pub const ALL: [Self; 4] = [Self::One, Self::UpTo8, Self::UpTo24, Self::Many];
 
     #[inline]
     pub fn of(count: usize) -> Self {
         match count {
             1 => Self::One,
-            ..=8 => Self::Eight,
-            9..=24 => Self::Few,
+            ..=8 => Self::UpTo8,
+            9..=24 => Self::UpTo24,
             _ => Self::Many,
         }
     }
@@ -106,7 +105,8 @@ impl Plan {
 
     /// The same for two strips at once, if there are kernels for that.
     pub fn for_panel(self, kernels: &Kernels, rows: Rows) -> Option<Self> {
-        let Self { coding, group, .. } = self;
+        let Self { coding, group, zero, .. } = self;
+        assert!(kernels.panels.is_empty() || coding.has_offsets == (zero == 0), "weights have a zero or else offsets");
         let (run, has_table) = (coding.sub_width.unwrap_or(group), matches!(coding.levels, Levels::Table(_)));
         let shape = match shape_of(coding, group, run) {
             shape::NESTED if coding.has_offsets => shape::OFFSETS,
@@ -114,7 +114,7 @@ impl Plan {
         };
         let find = |bits, table| find(kernels.panels, (shape, run.min(BLOCK), bits, table));
         // Each tile of a direct kernel unpacks the codes again, and those of 4 bits take the fewest instructions.
-        let most = if coding.bits == 4 { Rows::Few } else { Rows::Eight };
+        let most = if coding.bits == 4 { Rows::UpTo24 } else { Rows::UpTo8 };
         let direct = find(coding.bits, has_table).filter(|_| rows <= most);
         Some(Self { kernels: direct.or(find(8, false))?, strips: STRIPS, is_direct: direct.is_some(), run, ..self })
     }

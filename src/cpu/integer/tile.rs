@@ -1,4 +1,4 @@
-//! The one integer kernel: a few rows times a block of one strip. An instruction set supplies only its [`Step`].
+//! The general integer kernel: a few rows times a block of one strip. An instruction set supplies only its [`Step`].
 //!
 //! A *run* is steps whose products add up in one register: 16 or 32 inputs, or a whole segment. Runs, each times its
 //! sub-scale, add up to a group. Each group then takes one turn of the f32 chain.
@@ -24,6 +24,7 @@ pub(super) struct Tile {
     /// For each step, [`Step::VECTORS`] vectors; or for a direct kernel, the packed codes.
     pub w: *const u32,
     /// For a kernel of two strips, the bytes from there to the second strip's.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX-512 has such kernels"))]
     pub strip_bytes: usize,
     /// For a direct kernel whose codes need one, the byte that each stands for.
     pub table: *const u32,

@@ -334,6 +334,22 @@ fn refill(layer: Layer) -> Case {
 mod tests {
     use super::*;
 
+    /// The count of rows chooses the heights of the tiles, and whether the weights are expanded first.
+    #[test]
+    fn every_type_has_the_reference_s_bits_at_each_count_of_rows() {
+        let open = |isa| Device::new(crate::cpu::open(Some(isa), Some(1), Numerics::Int8).unwrap(), Numerics::Int8);
+        let mut devices: Vec<Device> = crate::Isa::available().into_iter().map(open).collect();
+        let (reference, devices) = devices.split_first_mut().unwrap();
+        for kind in [Kind::F32].into_iter().chain(BlockType::ALL.map(Kind::Blocks)) {
+            // With this many outputs, no band is cut finer for the sake of threads.
+            let layer = Layer::new(&[kind], 128, SEGMENT + 32);
+            for case in (1..=26).map(|rows| matmul(rows, layer.clone(), Epilogue::Store, Format::Plain, false)) {
+                let expected = case.run(reference).unwrap();
+                devices.iter_mut().for_each(|device| case.check(device, &expected).unwrap());
+            }
+        }
+    }
+
     #[test]
     fn vnni_s_kernels_equal_the_reference_with_a_stand_in_for_the_instruction() {
         let mut device = Device::new(crate::cpu::open_vnni_stand_in().unwrap(), Numerics::Int8);
