@@ -41,7 +41,7 @@ use crate::ops::array::Parallel;
 use crate::ops::strided::{KeysAndValues, PageSource, Strided};
 use crate::ops::{
     Attention, Backend, Data, DeltaNet, Epilogue, Experts, Format, Indices, Norm, Opaque, Outcome, Pool, PoolShape,
-    Readout, Reduction, Shape, Softmax, Tensor, Weights, WeightsSource,
+    Readout, Reduction, Shape, SharedTask, Softmax, Tensor, Weights, WeightsSource,
 };
 use crate::reference::Reference;
 use crate::{Error, Result};
@@ -159,6 +159,12 @@ impl Backend for Cpu {
 
     fn use_threads(&mut self, threads: usize, parallel: Parallel) {
         self.team.host(threads, parallel);
+    }
+
+    fn share(&mut self, tasks: usize, body: &SharedTask) -> Result<()> {
+        let Self { isa, vectors, numerics, order, .. } = *self;
+        let run = |task| body(task, Box::new(Self { order, ..Self::new((isa, vectors), Some(1), numerics)? }));
+        self.team.map(tasks, usize::MAX, run).into_iter().collect()
     }
 
     fn probe_ceilings(&mut self, operand: Operand) -> Result<Option<[f64; 2]>> {

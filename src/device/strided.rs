@@ -124,6 +124,13 @@ impl Device {
         Ok(self.backend.address(x))
     }
 
+    /// Runs tasks side by side on a CPU of several threads. Each gets a device of one thread, which can read this one's
+    /// tensors.
+    pub(super) fn share(&mut self, tasks: usize, body: impl Fn(usize, Self) -> Result<()> + Sync) -> Result<()> {
+        let Self { numerics, id, .. } = *self;
+        self.backend().share(tasks, &|task, backend| body(task, Self { id, ..Self::new(backend, numerics) }))
+    }
+
     pub(super) fn use_threads(&mut self, threads: usize, parallel: Parallel) {
         self.backend.use_threads(threads.max(1), parallel);
     }

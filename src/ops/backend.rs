@@ -124,6 +124,9 @@ pub(crate) enum Reading {
     Started(Opaque),
 }
 
+/// See [`Backend::share`].
+pub(crate) type SharedTask<'a> = dyn Fn(usize, Box<dyn Backend>) -> Result<()> + Sync + 'a;
+
 /// The ops, as one kind of hardware runs them. Every implementation gives the bits of [`crate::reference`].
 ///
 /// [`Device`](crate::Device) documents each op and checks its arguments first: shapes agree, indices are in range,
@@ -192,6 +195,11 @@ pub(crate) trait Backend: Send {
 
     /// Memory for a tensor of zeros.
     fn allocate(&mut self, shape: Shape, format: Format) -> Result<Data<'static>>;
+    /// Runs tasks side by side. Each gets a back end like this one, but with only the task's own thread. It is called only
+    /// on a back end with several threads.
+    fn share(&mut self, _tasks: usize, _body: &SharedTask) -> Result<()> {
+        unreachable!("this back end has one thread")
+    }
     /// Memory for a tensor, holding anything: `spare` if that is large enough.
     fn recycle(&mut self, _spare: Option<Data<'static>>, shape: Shape, format: Format) -> Result<Data<'static>> {
         self.allocate(shape, format)

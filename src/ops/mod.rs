@@ -16,7 +16,7 @@ mod weights;
 
 pub(crate) use attention::Columns;
 pub use attention::{Attention, Batch, HeadNorms, KvSource, NormScope, Sequence};
-pub(crate) use backend::{Backend, Opaque, Reading, Repeated};
+pub(crate) use backend::{Backend, Opaque, Reading, Repeated, SharedTask};
 pub use backend::{Epilogue, Experts, Norm, Reduction, Softmax};
 pub use blocks::BlockType;
 pub use cache::{CacheShape, KvCache, KvShape, MAX_HEAD_DIM, PAGE};

@@ -110,6 +110,37 @@ fn masked_attention_is_the_reference_s_from_the_first_key_that_is_shown() {
     }
 }
 
+/// Threads take whole items of such a stack, and 23 items don't divide evenly among them.
+#[test]
+fn a_stack_of_small_matmuls_has_the_reference_s_bits_on_any_threads() {
+    const SHAPE: [usize; 4] = [23, 41, 70, 33];
+    let ([items, rows, inputs, outputs], mut random) = (SHAPE, Random::named("a stack"));
+    let [x, w, bias] = [items * rows * inputs, items * inputs * outputs, outputs].map(|len| random.normal(len));
+    let multiply = |kernels: &mut Kernels| {
+        let mut out = vec![f32::NAN; items * rows * outputs];
+        let stack =
+            |height: usize, width: usize| [(items, (height * width) as isize), (height, width as isize), (width, 1)];
+        // SAFETY: each array has exactly the elements of its vector.
+        let [x, w, bias, result] = unsafe {
+            [
+                array(x.as_ptr(), Dtype::F32, &stack(rows, inputs)),
+                array(w.as_ptr(), Dtype::F32, &stack(inputs, outputs)),
+                array(bias.as_ptr(), Dtype::F32, &[(outputs, 1)]),
+                array(out.as_mut_ptr(), Dtype::F32, &stack(rows, outputs)),
+            ]
+        };
+        kernels.matmul(&x, &w, Some(&bias), &result).unwrap();
+        assert!(out.iter().all(|y| y.is_finite()));
+        bits(&out)
+    };
+    let expected = multiply(&mut Kernels::new(samebits::Device::reference(PORTABLE).unwrap()).unwrap());
+    let mut kernels = Kernels::new(samebits::Device::cpu().unwrap()).unwrap();
+    for threads in [1, 2, 5] {
+        kernels.device().set_threads(threads).unwrap();
+        assert_eq!(multiply(&mut kernels), expected, "{threads} threads");
+    }
+}
+
 #[test]
 fn arrays_that_do_not_fit_their_result_or_memory_are_refused() {
     let (one, mut result) = (1.0f32, [0.0f32]);

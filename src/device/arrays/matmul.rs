@@ -9,6 +9,10 @@ use crate::{Device, Error, Result};
 
 /// A CPU arranges the weights anew for about this many rows anyway, so taking no more at once costs nothing.
 const BAND_ROWS: usize = 264;
+/// A product whose three matrices have no more elements than this is quickest in one core's cache.
+const SMALL_PRODUCT: usize = 1 << 19;
+/// Elements that repay a task's own working memory.
+const LEAST_TASK: usize = 1 << 15;
 
 /// The leading axes, the axis that is kept if there is one, and the axis that is summed over.
 fn split<'a>(array: &'a Array, is_left: bool) -> Option<(&'a [Axis], Option<Axis>, Axis)> {
@@ -70,25 +74,37 @@ impl<D: BorrowMut<Device>> Kernels<D> {
         let items = [&left, &right, &out.axes].map(|axes| Axes::merged(&axes[..looped]));
         let [x_items, weights_items, out_items] = items;
         let (x_items, weights_items, out_items) = (x_items?, weights_items?, out_items?);
+        let (count, tasks) = (out_items.size(), self.tasks_for(out_items.size(), [&x, &weights, &result]));
+        let item = |item| {
+            [(x, x_items), (weights, weights_items), (result, out_items)]
+                .map(|(first, items)| first.shifted(items.offset(item)))
+        };
         self.read_bias(bias, |kernels, bias| {
-            (0..out_items.size()).try_for_each(|item| {
-                let (x, weights) = (x.shifted(x_items.offset(item)), weights.shifted(weights_items.offset(item)));
-                kernels.multiply((&x, format), &weights, bias, &result.shifted(out_items.offset(item)))
+            if tasks < 2 {
+                return (0..count).try_for_each(|index| kernels.multiply(item(index), format, bias));
+            }
+            kernels.device().share(tasks, |task, device| {
+                let (mut kernels, mut own) = (Kernels::new(device)?, count * task / tasks..count * (task + 1) / tasks);
+                own.try_for_each(|index| kernels.multiply(item(index), format, bias))
             })
         })
     }
 
-    fn multiply(
-        &mut self,
-        (x, format): (&Strided, Format),
-        weights: &Strided,
-        bias: Option<&Tensor>,
-        out: &Strided,
-    ) -> Result<()> {
+    /// Into how many tasks to divide `count` products like this one. With fewer than two, the threads share each product.
+    fn tasks_for(&mut self, count: usize, matrices: [&Strided; 3]) -> usize {
+        let elements = matrices.iter().fold(0, |sum, matrix| matrix.shape().elements().saturating_add(sum));
+        let threads = if self.device().is_cpu() { self.device().threads() } else { 1 };
+        if threads == 1 || count < threads || elements > SMALL_PRODUCT {
+            return 1;
+        }
+        count.min(4 * threads).min(count.saturating_mul(elements) / LEAST_TASK)
+    }
+
+    fn multiply(&mut self, [x, weights, out]: [Strided; 3], format: Format, bias: Option<&Tensor>) -> Result<()> {
         let at_once = rows_at_once(x.shape(), BAND_ROWS).min(rows_at_once(out.shape(), BAND_ROWS));
         let at_once = if self.device().is_cpu() { at_once } else { x.shape().rows };
         x.slices(at_once).zip(out.slices(at_once)).try_for_each(|(x, out)| {
-            self.map((&x, format), &out, |kernels, x, out| kernels.device().matmul_strided(x, weights, bias, out))
+            self.map((&x, format), &out, |kernels, x, out| kernels.device().matmul_strided(x, &weights, bias, out))
         })
     }
 }
