@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from . import _native
 from ._types import Numerics, Prompt, Receipt, SamplingParams, Score, Verdict
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from .torch._stored import Weights
 
 CHAT_KEYS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort")
@@ -43,6 +46,9 @@ class Model:
         """Loads a Hugging Face id, a folder or a GGUF. The options are the command's; `cache_memory` is in MiB."""
         self._name = os.fspath(name_or_path)
         self._engine = _native.Engine(self._name, revision, (str(device), numerics, threads), (max_batch, cache_memory))
+        # Memory for `load_weights` to convert into. New pages would take longer than all the rest of each call.
+        self._room: Sequence[Tensor] = ()
+        self._loading = threading.Lock()
         for warning in self._engine.warnings:
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
         if faster := self._engine.faster_profile:
@@ -120,10 +126,13 @@ class Model:
         Each is rounded to the type that the checkpoint stores, after any LoRA adapters are merged. A wrong name or
         shape changes nothing. `save` names a new folder for the checkpoint, from which later receipts can be verified.
         """
-        from .torch._stored import stored_tensors
+        from .torch._stored import room_for, stored_tensors
 
-        tensors = stored_tensors(weights, self._engine.stored_tensors(), self._engine.own_name)
-        self._engine.load_weights(tensors, None if save is None else os.fspath(save))
+        wanted = self._engine.stored_tensors()
+        with self._loading:
+            self._room = self._room or room_for(wanted)
+            tensors = stored_tensors(weights, wanted, self._engine.own_name, self._room)
+            self._engine.load_weights(tensors, None if save is None else os.fspath(save))
 
     def score(self, prompts: Prompt | Iterable[Prompt]) -> list[Score]:
         """The log-probability of each next token of one prompt or many. Text gets no chat template."""

@@ -183,6 +183,18 @@ def test_the_gradients_of_sampled_and_top_log_probabilities_are_those_of_transfo
     assert distance(ours, gradients(model, torch.stack(rows))) < 1e-4
 
 
+def test_the_head_has_the_same_gradients_when_it_takes_its_rows_a_few_at_a_time(monkeypatch):
+    model = load("gemma2")
+    policy, receipts = Policy(model), sample(engine_of("gemma2"), [3, 5], n=4, max_tokens=51, top_k=9)
+
+    def found():
+        return gradients(model, torch.cat([one.logprobs + one.processed_logprobs for one in policy.replay(receipts)]))
+
+    at_once = found()
+    monkeypatch.setattr("samebits.torch.policy._head.CPU_LOGITS", 1)
+    assert 0 < distance(found(), at_once) < 1e-5
+
+
 @pytest.mark.parametrize(
     "family, options",
     [

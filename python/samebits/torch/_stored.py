@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from .. import _pools
 
+Wanted: TypeAlias = Sequence[tuple[str, Sequence[int], str]]
+"""The name, shape and type of each tensor of a checkpoint."""
 Weights: TypeAlias = nn.Module | Mapping[str, Tensor]
 
 # What DistributedDataParallel and torch.compile put into names.
@@ -112,17 +114,20 @@ def are_equal(first: Source, second: Source) -> bool:
     return torch.equal(first.stored(torch.float32), second.stored(torch.float32))
 
 
+def room_for(wanted: Wanted) -> Sequence[Tensor]:
+    """Memory for a copy of each tensor, in one block whose pages NumPy asks to be huge. Unused pages take none."""
+    words = [math.ceil(math.prod(shape) * getattr(torch, dtype).itemsize / 4) for _, shape, dtype in wanted]
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.empty(sum(words), np.int32)).split_with_sizes(words)
+
+
 def stored_tensors(
-    weights: Weights, wanted: Sequence[tuple[str, Sequence[int], str]], own_name: Callable[[str], str | None]
+    weights: Weights, wanted: Wanted, own_name: Callable[[str], str | None], room: Sequence[Tensor]
 ) -> dict[str, Tensor]:
-    """Each tensor that is wanted, by name, shape and type: dense and on the host."""
+    """Each tensor that is wanted, dense and on the host. One that is not so already is copied to its `room`."""
     sources = Sources(weights, own_name)
     found = [(name, getattr(torch, dtype), *sources.find(name, shape)) for name, shape, dtype in wanted]
     sources.refuse_unused()
-
-    # Copies share one block, whose pages NumPy asks to be huge. Those that nothing is copied to take no memory.
-    words = [math.ceil(math.prod(shape) * getattr(torch, dtype).itemsize / 4) for _, shape, dtype in wanted]
-    places = torch.from_numpy(np.empty(sum(words), np.int32)).split(words)
 
     def stored(dtype: torch.dtype, source: Source, place: tuple[int, slice] | None, memory: Tensor) -> Tensor:
         value = source.stored(dtype) if source.scales else source.base.detach()[place or ...]
@@ -132,7 +137,7 @@ def stored_tensors(
 
     return {
         name: stored(dtype, source, place, memory)
-        for (name, dtype, source, place), memory in zip(found, places, strict=True)
+        for (name, dtype, source, place), memory in zip(found, room, strict=True)
     }
 
 

@@ -17,6 +17,9 @@ from ._weights import Gradients, Weights
 Draw: TypeAlias = tuple[float, float, list[tuple[int, float, bool, float]], list[int] | None]
 """What the sampler did to a row's logits. See `Trainer.visit_draws`."""
 
+# Logits at a time. A CPU's allocator reuses blocks of this size, where larger ones would be new pages each time.
+CPU_LOGITS, GPU_LOGITS = 1 << 22, 1 << 28
+
 
 @dataclass(frozen=True)
 class Question:
@@ -63,17 +66,19 @@ class _ReadOut(torch.autograd.Function):
     def backward(ctx: Any, _: None, of_own: Tensor | None, __: None, of_sampled: Tensor | None) -> Any:
         own_ids, sampled_ids, sampled, normed, *tensors = ctx.saved_tensors
         question: Question = ctx.question
+        if of_own is None and of_sampled is None:
+            return (None,) * (2 + len(tensors))
         with plain_backward(normed):
             needs = zip(tensors, ctx.needs_input_grad[2:], strict=True)
             (matrix,) = question.weights.with_tensors(x.detach().requires_grad_(need) for x, need in needs).matrices
             value, draws = matrix.value(), draws_of(question)
             of_normed = torch.empty_like(normed)
             of_weights: Gradients = [None] * len(tensors)
-            at_once = max((1 << (24 if normed.is_cpu else 28)) // len(value), 128)
-            at_once = math.ceil(len(normed) / math.ceil(len(normed) / at_once))
-            for rows in (slice(start, start + at_once) for start in range(0, len(normed), at_once)):
-                x = normed[rows].detach()
-                logits = question.forward.kernels.matmul(x, value.T, None, Like(x, torch.float32))
+
+            def of_logits(rows: slice) -> Tensor:
+                logits = question.forward.kernels.matmul(
+                    normed[rows].detach(), value.T, None, Like(normed, torch.float32)
+                )
                 with torch.enable_grad():
                     final = logits.requires_grad_()
                     for step in question.forward.head[1:]:
@@ -84,16 +89,31 @@ class _ReadOut(torch.autograd.Function):
                     incoming = torch.where(sampled[rows].isfinite(), of_sampled[rows], 0)
                     cuts = ctx.last_survivors[rows]
                     parts.append(through_sampler(final.detach(), draws, cuts, sampled_ids[rows], incoming))
-                if not parts:
-                    return (None,) * (2 + len(tensors))
                 dy = sum(parts[1:], parts[0])
-                dy = dy if final is logits else torch.autograd.grad(final, logits, dy)[0]
-                dy = dy if dy.dtype == x.dtype else Like(x).for_transposing(*dy.shape).copy_(dy)
-                del logits, final, parts
+                return dy if final is logits else torch.autograd.grad(final, logits, dy)[0]
+
+            at_once = max((CPU_LOGITS if normed.is_cpu else GPU_LOGITS) // len(value), 128)
+            # Each run of rows makes a whole gradient of the matrix, so the logits' gradient may be as large as that.
+            is_trained = normed.is_cpu and matrix.parts[0].source.base.requires_grad
+            run = max(at_once, normed.shape[1] * 4 // normed.dtype.itemsize if is_trained else 0)
+            for rows in even_slices(slice(0, len(normed)), run):
+                x = normed[rows].detach()
+                dy = Like(x).for_transposing(len(x), len(value))
+                for few in even_slices(rows, at_once):
+                    dy[few.start - rows.start : few.stop - rows.start] = of_logits(few)
                 of_normed[rows] = multiply(dy, value)
                 pairs = zip(matrix.gradients_of_linear(x, dy, torch.float32), of_weights, strict=True)
                 of_weights = [new if old is None or new is None else old.add_(new) for new, old in pairs]
+                del dy
         return None, of_normed, *of_weights
+
+
+def even_slices(whole: slice, most: int) -> list[slice]:
+    size = whole.stop - whole.start
+    count = math.ceil(size / most)
+    return [
+        slice(whole.start + size * index // count, whole.start + size * (index + 1) // count) for index in range(count)
+    ]
 
 
 def through_softmax(logits: Tensor, ids: Tensor, incoming: Tensor) -> Tensor:
