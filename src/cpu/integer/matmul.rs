@@ -11,7 +11,7 @@ use super::plan::{Method, Plan, Rows};
 use super::tile::Tile;
 use super::{Kernels, STEP};
 use crate::cpu::simd::*;
-use crate::cpu::weights::PANEL;
+use crate::cpu::weights::{PANEL, STRIPS};
 use crate::numerics::SEGMENT;
 use crate::numerics::integer::{BLOCK, Grouping, unrotate};
 use crate::ops::{Format, SUB_BLOCK};
@@ -82,7 +82,7 @@ impl<'a> Product<'a> {
         scratch: &mut [f32],
         sums: &mut [f32],
     ) {
-        let ([expanded, second], sums) = (Expanded::in_scratch(scratch), &mut sums[..(rows.len() + 1) * PANEL]);
+        let (expanded, sums) = (Expanded::in_scratch(scratch), &mut sums[..(rows.len() + 1) * PANEL]);
         let (panel, height) = (&self.weights.panels[panel], Rows::of(rows.len()));
         let (mut vectors, strips) = (self.weights.vectors_of(panel), &self.weights.strips[panel.strips.clone()]);
         let passes = |strip: &Strip| self.passes[strip.coding][height as usize].as_ref().expect("a band has it");
@@ -98,10 +98,12 @@ impl<'a> Product<'a> {
                 let (sizes, places) = &blocks[usize::from(len < SEGMENT)];
                 let distance = if of_panel.is_some() { PANEL_PREFETCH_DISTANCE } else { PREFETCH_DISTANCE };
                 let mut ahead = Ahead(vectors.as_ptr().cast::<u8>().wrapping_add(distance));
-                let steps = expand(simd, plan, (take_block(&mut vectors, *sizes), len), expanded, &mut ahead);
-                let last_steps = match of_panel {
-                    Some(_) => expand(simd, plan, (take_block(&mut vectors, *sizes), len), second, &mut ahead),
-                    None => steps,
+                let steps = expand(simd, plan, (take_block(&mut vectors, *sizes), len), &mut expanded[0], &mut ahead);
+                let second_w = match of_panel {
+                    Some(_) => {
+                        expand(simd, plan, (take_block(&mut vectors, *sizes), len), &mut expanded[1], &mut ahead)
+                    }
+                    None => null(),
                 };
                 let bytes = vectors.as_ptr().addr() + distance - ahead.0.addr();
                 let operands =
@@ -110,9 +112,8 @@ impl<'a> Product<'a> {
                 unsafe {
                     match self.cut {
                         None => {
-                            let tile = operands.tile(places, &mut sums[strip.column..]);
                             let mut tile =
-                                Tile { ahead: ahead.0, strip_bytes: last_steps.addr() - steps.addr(), ..tile };
+                                Tile { ahead: ahead.0, second_w, ..operands.tile(places, &mut sums[strip.column..]) };
                             run(plan, &mut tile, rows.len(), bytes);
                         }
                         Some(cut) => operands.add_pieces(len, cut, strip.column, &mut sums[..rows.len() * PANEL]),
@@ -173,13 +174,13 @@ impl Places {
     }
 }
 
-/// An expanded block, and the first of the records that it meets.
+/// An expanded block or two, and the first of the records that it meets.
 #[derive(Clone, Copy)]
 struct Operands<'a> {
     plan: &'a Plan,
     record: *const u32,
     steps: *const u32,
-    expanded: &'a Expanded,
+    expanded: &'a [Expanded; STRIPS],
 }
 
 impl Operands<'_> {
@@ -190,12 +191,12 @@ impl Operands<'_> {
         Tile {
             x: record.wrapping_byte_add(places.x),
             w: self.steps.wrapping_byte_add(places.w),
-            strip_bytes: 0,
+            second_w: null(),
             groups: places.groups,
             blocks: places.blocks,
             table: self.plan.table.as_ptr(),
             x_starts: places.x_starts.map_or(null(), |place| record.wrapping_byte_add(place)),
-            w_starts: self.expanded.starts.as_ptr().cast(),
+            w_starts: self.expanded[0].starts.as_ptr().cast(),
             sub_scales: places.sub_scales.map_or(null(), |place| expanded.wrapping_byte_add(place)),
             pairs: places.pairs,
             x_sums: record.wrapping_byte_add(places.x_sums),

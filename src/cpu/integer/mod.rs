@@ -1,8 +1,9 @@
 //! The matmul of the `int8` profile.
 //!
 //! As for floats, a lane is one output, and a *strip* is 16 outputs. A *step* is four neighbouring inputs, a byte each,
-//! which is what VNNI and NEON multiply at once. Weights stay at their own width in memory. Each block of a strip is
-//! expanded to bytes in the first-level cache, and every tile of rows runs over it there. A *panel* is two strips.
+//! which is what VNNI and NEON multiply at once. Weights stay at their own width in memory. For many rows, each
+//! block of a strip is expanded to bytes in the first-level cache, and every tile of rows runs over it there. A *panel* is
+//! two strips.
 //!
 //! Helpers are inlined only in an `optimised` build; `build.rs` says why.
 

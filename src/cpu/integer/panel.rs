@@ -40,7 +40,7 @@ pub(super) unsafe fn multiply<
     let (zeros, mut ahead) = ([[u32x16::splat(simd, 0); STRIPS]; ROWS], tile.ahead);
     for first in (0..tiles).map(|index| index.wrapping_mul(ROWS)) {
         let (down, out) = (first.wrapping_mul(T::ROW_WORDS), tile.out.wrapping_add(first.wrapping_mul(PANEL)));
-        let (mut x, mut w, mut run) = (tile.x.wrapping_add(down), tile.w, 0usize);
+        let (mut x, mut w, mut run) = (tile.x.wrapping_add(down), [tile.w, tile.second_w], 0usize);
         let mut next_x = x.wrapping_add(ROWS * T::ROW_WORDS);
         // `totals` are the chains of plain groups, or else the group's sums.
         let (mut sums, mut totals) = (zeros, zeros);
@@ -82,8 +82,8 @@ pub(super) unsafe fn multiply<
                 ($($step:literal)*) => {{
                     $(
                         let weights = [
-                            read_step::<S, T, BITS, TABLE>(simd, tile, w, $step),
-                            read_step::<S, T, BITS, TABLE>(simd, tile, w.wrapping_byte_add(tile.strip_bytes), $step),
+                            read_step::<S, T, BITS, TABLE>(simd, tile, w[0], $step),
+                            read_step::<S, T, BITS, TABLE>(simd, tile, w[1], $step),
                         ];
                         for_sums!(row, strip => {
                             sums[row][strip] = T::step(sums[row][strip], weights[strip], x.wrapping_add(row * T::ROW_WORDS + $step))
@@ -128,7 +128,8 @@ pub(super) unsafe fn multiply<
                 if SHAPE != shape::WHOLE {
                     end!();
                 }
-                (x, w) = (x.wrapping_add(BLOCK_STEPS), w.wrapping_add(BITS * WIDTH));
+                x = x.wrapping_add(BLOCK_STEPS);
+                w = [w[0].wrapping_add(BITS * WIDTH), w[1].wrapping_add(BITS * WIDTH)];
             }
             if SHAPE == shape::PLAIN {
                 for_sums!(row, strip => write(totals[row][strip], chain!(row, strip)));

@@ -85,7 +85,8 @@ impl Plan {
         let shape = shape_of(coding, group, run);
         let find = |bits, table| {
             let with = |shape| find(family.kernels, (shape, run.min(BLOCK), bits, table));
-            with(shape).or(with(shape::ANY))
+            // `ANY` has no run that is longer than a block.
+            with(shape).or(with(shape::ANY).filter(|_| run <= BLOCK))
         };
         let direct = find(coding.bits, table.is_some()).filter(|_| rows == Rows::One && !is_cut);
         let kernels = direct.or(find(8, false)).expect("a family has kernels for all that its method takes");

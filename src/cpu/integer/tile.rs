@@ -23,9 +23,9 @@ pub(super) struct Tile {
     pub x: *const u32,
     /// For each step, [`Step::VECTORS`] vectors; or for a direct kernel, the packed codes.
     pub w: *const u32,
-    /// For a kernel of two strips, the bytes from there to the second strip's.
+    /// For a kernel of two strips, the same for the second.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX-512 has such kernels"))]
-    pub strip_bytes: usize,
+    pub second_w: *const u32,
     /// For a direct kernel whose codes need one, the byte that each stands for.
     pub table: *const u32,
     pub groups: usize,
@@ -134,7 +134,7 @@ pub(super) mod shape {
 /// Runs `tiles` tiles of `ROWS` rows, one below the other.
 ///
 /// `RUN` is 16 for runs of that many inputs, or else 32. With `BITS` below 8 the kernel is *direct*: it reads packed
-/// codes, through a table if `TABLE`. That is for a single row, which would wait on the stores of an expansion.
+/// codes, through a table if `TABLE`. That is for too few rows to repay the stores of an expansion.
 ///
 /// # Safety
 /// The CPU must have `T`'s instructions, all that `tile` describes must be readable, and its output this thread's.

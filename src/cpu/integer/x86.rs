@@ -63,7 +63,9 @@ pub(super) const AVX512: Kernels = Kernels {
         (PLAIN, 32, 4, false, [6 4 2 1]) (PLAIN, 32, 4, true, [6 4 2 1]) (PLAIN, 32, 5, false, [4 2 1])
         (OFFSETS, 32, 4, false, [6 4 2 1]) (OFFSETS, 32, 5, false, [4 2 1]) (NESTED, 16, 6, false, [4 2 1])
     ),
-    ..vnni(with_features!(avx512, family, Vnni, 12, [(ANY, 32, [8 4 2 1]) (ANY, 16, [8 4 2 1])], []))
+    ..vnni(
+        with_features!(avx512, family, Vnni, 12, [(ANY, 32, [8 4 2 1]) (ANY, 16, [8 4 2 1]) (WHOLE, 32, [8 2 1])], []),
+    )
 };
 
 const fn vnni(bytes: super::Family) -> Kernels {

@@ -341,8 +341,8 @@ mod tests {
         let mut devices: Vec<Device> = crate::Isa::available().into_iter().map(open).collect();
         let (reference, devices) = devices.split_first_mut().unwrap();
         for kind in [Kind::F32].into_iter().chain(BlockType::ALL.map(Kind::Blocks)) {
-            // With this many outputs, no band is cut finer for the sake of threads.
-            let layer = Layer::new(&[kind], 128, SEGMENT + 32);
+            // These outputs end in a lone strip, and are so many that no band is cut finer for the sake of threads.
+            let layer = Layer::new(&[kind], 112, SEGMENT + 32);
             for case in (1..=26).map(|rows| matmul(rows, layer.clone(), Epilogue::Store, Format::Plain, false)) {
                 let expected = case.run(reference).unwrap();
                 devices.iter_mut().for_each(|device| case.check(device, &expected).unwrap());

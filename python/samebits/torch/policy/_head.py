@@ -98,9 +98,13 @@ class _ReadOut(torch.autograd.Function):
             run = max(at_once, normed.shape[1] * 4 // normed.dtype.itemsize if is_trained else 0)
             for rows in even_slices(slice(0, len(normed)), run):
                 x = normed[rows].detach()
-                dy = Like(x).for_transposing(len(x), len(value))
-                for few in even_slices(rows, at_once):
-                    dy[few.start - rows.start : few.stop - rows.start] = of_logits(few)
+                if len(x) <= at_once:
+                    dy = of_logits(rows)
+                    dy = dy if dy.dtype == x.dtype else Like(x).for_transposing(*dy.shape).copy_(dy)
+                else:
+                    dy = Like(x).for_transposing(len(x), len(value))
+                    for few in even_slices(rows, at_once):
+                        dy[few.start - rows.start : few.stop - rows.start] = of_logits(few)
                 of_normed[rows] = multiply(dy, value)
                 pairs = zip(matrix.gradients_of_linear(x, dy, torch.float32), of_weights, strict=True)
                 of_weights = [new if old is None or new is None else old.add_(new) for new, old in pairs]
