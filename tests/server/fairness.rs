@@ -20,19 +20,24 @@ async fn a_small_request_passes_one_that_fills_the_batch() {
 
 #[tokio::test]
 async fn a_small_request_passes_one_that_takes_every_row_or_page_or_the_only_place() {
+    // Each has the tokens after which it holds all that there is.
     let cases = [
         (
             ["--max-batch", "64"],
             json!({"prompt": "a".repeat(1000), "n": 128, "echo": true, "logprobs": 0, "max_tokens": 1}),
+            0,
         ),
-        (["--cache-memory", "2"], with(&endless(128), json!({"max_tokens": 400}))),
-        (["--max-batch", "1"], with(&endless(128), json!({"max_tokens": 1000}))),
+        (["--cache-memory", "2"], with(&endless(128), json!({"max_tokens": 2000})), 10_000),
+        (["--max-batch", "1"], with(&endless(128), json!({"max_tokens": 1000})), 0),
     ];
-    for (flags, large) in cases {
+    for (flags, large, tokens) in cases {
         let server = Server::start("random:tiny", &[["--threads", "1"], flags].concat());
         let mut large =
             server.post("/v1/completions").json(&with(&large, json!({"stream": true}))).send().await.unwrap();
         large.chunk().await.unwrap();
+        while server.metric("output_tokens_total").await < tokens {
+            large.chunk().await.unwrap().expect("it goes on for longer");
+        }
         assert_eq!(server.complete(&small()).await.0, 200);
         assert!(server.metric("choices_waiting").await > 64, "{flags:?}");
     }
