@@ -6,7 +6,7 @@
 use super::expand::Expanded;
 use super::pack::BLOCK_STEPS;
 use super::quantise::BLOCKS;
-use super::tile::{Step, Tile, broadcast, prefetch_spread, read_step, shape, to_floats};
+use super::tile::{Step, Tile, add_term, broadcast, prefetch_spread, read_step, shape, to_floats};
 use crate::cpu::memory::{Purpose, prefetch};
 use crate::cpu::simd::*;
 use crate::cpu::weights::{PANEL, STRIPS};
@@ -151,12 +151,6 @@ pub(super) unsafe fn multiply<
             });
         }
     }
-}
-
-/// One turn of the f32 chain.
-#[cfg_attr(optimised, inline(always))]
-fn add_term<S: Simd>(term: f32x16<S>, x_scale: u32x16<S>, total: u32x16<S>) -> u32x16<S> {
-    term.mul_add_precise(f32x16::from_words(x_scale), f32x16::from_words(total)).to_words()
 }
 
 /// A list of kernels of `$step`, each with its [`Key`](super::tile::Key).

@@ -118,6 +118,12 @@ pub(super) fn to_floats<S: Simd>(integers: u32x16<S>) -> f32x16<S> {
     integers.bitcast::<i32x16<S>>().to_float()
 }
 
+/// One turn of the f32 chain.
+#[cfg_attr(optimised, inline(always))]
+pub(super) fn add_term<S: Simd>(term: f32x16<S>, x_scale: u32x16<S>, total: u32x16<S>) -> u32x16<S> {
+    term.mul_add_precise(f32x16::from_words(x_scale), f32x16::from_words(total)).to_words()
+}
+
 /// What a kernel takes for granted about its tiles. A shape spares it the branches of `ANY`.
 pub(super) mod shape {
     pub const ANY: u8 = 0;
@@ -288,18 +294,17 @@ pub(super) unsafe fn multiply<
                 let x_scale = tile.x_scales.wrapping_add(down).wrapping_add(group);
                 for_rows!(row in ROWS => {
                     let (scale, out) = (broadcast(simd, of_row(x_scale, row)), out.wrapping_add(row * PANEL));
-                    let total = terms[row].mul_add_precise(f32x16::from_words(scale), f32x16::from_words(read(simd, out)));
-                    write(total.to_words(), out)
+                    write(add_term(terms[row], scale, read(simd, out)), out)
                 });
             }
         }
         if !has_second_pass {
             continue;
         }
-        let mut totals = [splat(simd, 0.0); ROWS];
+        let mut totals = [zero; ROWS];
         // SAFETY: the caller's promise. Each group's sums have been written.
         unsafe {
-            for_rows!(row in ROWS => totals[row] = f32x16::from_words(read(simd, out.wrapping_add(row * PANEL))));
+            for_rows!(row in ROWS => totals[row] = read(simd, out.wrapping_add(row * PANEL)));
             for group in 0..groups {
                 let scale = f32x16::from_words(read(simd, tile.w_scales.wrapping_add(group.wrapping_mul(2 * WIDTH))));
                 let sums = plain_sums.wrapping_add(group.wrapping_mul(ROWS * WIDTH));
@@ -307,10 +312,10 @@ pub(super) unsafe fn multiply<
                 let (x_start, x_scale) = (tile.x_starts.wrapping_add(word), tile.x_scales.wrapping_add(word));
                 for_rows!(row in ROWS => {
                     let term = T::plain_floats(read(simd, sums.wrapping_add(row * WIDTH)), of_row(x_start, row)) * scale;
-                    totals[row] = term.mul_add_precise(f32x16::from_words(broadcast(simd, of_row(x_scale, row))), totals[row])
+                    totals[row] = add_term(term, broadcast(simd, of_row(x_scale, row)), totals[row])
                 });
             }
-            for_rows!(row in ROWS => write(totals[row].to_words(), out.wrapping_add(row * PANEL)));
+            for_rows!(row in ROWS => write(totals[row], out.wrapping_add(row * PANEL)));
         }
     }
 }
